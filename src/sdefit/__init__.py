@@ -1,0 +1,18 @@
+"""Learn a controlled stochastic differential equation from paths or snapshots."""
+
+from sdefit.data.controls import Feedback, Sampled
+from sdefit.data.experiment import Experiment, Names
+from sdefit.model.learned import ExtrapolationWarning, LearnedSDE
+from sdefit.model.sde import SDE
+from sdefit.model.stepping import DivergenceError
+
+__all__ = [
+    "SDE",
+    "DivergenceError",
+    "Experiment",
+    "ExtrapolationWarning",
+    "Feedback",
+    "LearnedSDE",
+    "Names",
+    "Sampled",
+]

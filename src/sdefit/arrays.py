@@ -1,0 +1,79 @@
+"""Array types, input checks, and the choice between NumPy and another array library."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+Device: TypeAlias = Literal["cpu", "cuda"]
+
+
+def as_floats(values: ArrayLike, name: str, *, allow_nan: bool = False) -> Array:
+    """Convert a user's argument, naming it and the first bad entry if that fails."""
+    if np.ma.isMaskedArray(values):
+        values = np.ma.filled(np.ma.asarray(values, dtype=float), np.nan)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"its type is {array.dtype}")
+        array = array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    bad = np.isinf(array) if allow_nan else ~np.isfinite(array)
+    if bad.any():
+        where = np.argwhere(bad)[0].tolist()
+        remedy = "use NaN for a value that was not observed" if allow_nan else "every value must be finite"
+        raise ValueError(f"{name}{where or ''} is {array[tuple(where)]}; {remedy}")
+    return array
+
+
+def as_times(values: ArrayLike, name: str = "times") -> Array:
+    """A one-dimensional, strictly increasing array of times."""
+    times = as_floats(values, name)
+    if times.ndim != 1 or not times.size:
+        raise ValueError(f"{name} must be a non-empty 1-D array, but has shape {times.shape}")
+    backwards = np.flatnonzero(np.diff(times) <= 0)
+    if backwards.size:
+        i = int(backwards[0])
+        raise ValueError(
+            f"{name} must be strictly increasing, but {name}[{i + 1}] = {times[i + 1]:g} follows "
+            f"{times[i]:g}; sort the data by time and remove repeated times"
+        )
+    return times
+
+
+def namespace(array: Any) -> Any:
+    """The array API namespace of `array`."""
+    if isinstance(array, np.ndarray):
+        return np
+    from array_api_compat import array_namespace
+
+    return array_namespace(array)
+
+
+def device_namespace(device: Device) -> Any:
+    """The array API namespace that computes on `device`."""
+    if device == "cpu":
+        return np
+    if device != "cuda":
+        raise ValueError(f'device must be "cpu" or "cuda", not {device!r}')
+    try:
+        import cupy
+
+        return namespace(cupy.zeros(1))
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(
+            f'device="cuda" needs an NVIDIA GPU and CuPy ({error}); '
+            'install the CuPy wheel for your CUDA version, or use device="cpu"'
+        ) from None
+
+
+def to_numpy(array: Any) -> Array:
+    """Bring an array of any library back to the host."""
+    if isinstance(array, np.ndarray):
+        return array
+    from array_api_compat import is_cupy_array
+
+    return np.asarray(array.get() if is_cupy_array(array) else array)

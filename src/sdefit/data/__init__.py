@@ -1,0 +1,1 @@
+"""Experiments, their controls, and the tables that they come from."""

@@ -1,0 +1,1 @@
+"""From experiments to a learned SDE: terms, rows, normal equations, selection, solve."""

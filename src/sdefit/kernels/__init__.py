@@ -1,0 +1,1 @@
+"""Kernels, the feature basis, and the threads and devices that evaluate them."""

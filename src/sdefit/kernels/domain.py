@@ -1,0 +1,74 @@
+"""The inputs `(t, x, u)`: the one place that orders them, and the box that the data spans."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array, namespace
+
+TIME = 0
+_MARGIN = 0.1  # of the data's range: nonlinear terms are trusted this far past it
+
+
+def stack_inputs(t: Any, x: Any, u: Any) -> Any:
+    """Inputs (1 + n + d, P) from `t` (scalar or (P,)), `x` (n, P) and `u` (d, P) or (d, 1)."""
+    n, count = x.shape
+    z = namespace(x).empty((1 + n + u.shape[0], count), dtype=x.dtype)
+    z[TIME, :], z[1 : 1 + n, :], z[1 + n :, :] = t, x, u
+    return z
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """Mean, standard deviation and range of each input, in the data's units."""
+
+    n_states: int
+    mean: Array
+    scale: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def around(cls, z: Array, n_states: int) -> "Domain":
+        """The domain of a sample of inputs (D, P)."""
+        low, high, mean = z.min(1), z.max(1), z.mean(1)
+        varies = high - low > 1e-13 * np.abs(mean)
+        scale = np.where(varies, z.std(1), np.where(mean == 0, 1, np.abs(mean)))
+        return cls(n_states, mean, scale, low, np.where(varies, high, low))
+
+    @property
+    def size(self) -> int:
+        return len(self.mean)
+
+    @property
+    def n_controls(self) -> int:
+        return self.size - 1 - self.n_states
+
+    @property
+    def states(self) -> slice:
+        return slice(1, 1 + self.n_states)
+
+    @property
+    def controls(self) -> slice:
+        return slice(1 + self.n_states, self.size)
+
+    @property
+    def varies(self) -> Array:
+        return self.high > self.low
+
+    @cached_property
+    def box(self) -> tuple[Array, Array]:
+        """Corners (D, 1) of the box outside which nonlinear features keep their edge values."""
+        margin = _MARGIN * (self.high - self.low)
+        margin[TIME] = 0
+        return (self.low - margin)[:, None], (self.high + margin)[:, None]
+
+    def clip(self, z: Any) -> Any:
+        xp, (low, high) = namespace(z), self.box
+        return xp.minimum(xp.maximum(z, xp.asarray(low)), xp.asarray(high))
+
+    def standardise(self, z: Any) -> Any:
+        xp = namespace(z)
+        return (z - xp.asarray(self.mean[:, None])) / xp.asarray(self.scale[:, None])

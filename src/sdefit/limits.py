@@ -1,0 +1,7 @@
+"""The largest inputs that sdefit accepts. Past them it refuses at once."""
+
+MAX_STATES = 24
+MAX_CONTROLS = 24
+MAX_CENTRES = 3000
+MAX_SIMULATED_VALUES = 500_000_000  # 4 GB of output
+MAX_INNER_STEPS = 100_000  # between two output times

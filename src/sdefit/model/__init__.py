@@ -1,0 +1,1 @@
+"""An SDE, handwritten or learned, and what can be computed from one."""

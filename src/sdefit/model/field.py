@@ -1,0 +1,62 @@
+"""A learned vector-valued function of `(t, x, u)`."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array, namespace
+from sdefit.kernels.basis import Features
+from sdefit.kernels.parallel import block_slices, map_blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """`f(z) = weights @ features(c) + slope @ (z − c)`, where `c` is `z` clipped to the domain's box.
+
+    Attributes
+    ----------
+    weights : (k, features)
+    slope : (k, D)
+        How each output continues outside the box. It is zero for a diffusion, which stays bounded.
+    spread : (k, features, r)
+        The weights' uncertainty: `weights + spread @ ξ`, with ξ standard normal, fits about as well.
+    """
+
+    features: Features
+    weights: Array
+    slope: Array
+    spread: Array
+
+    @cached_property
+    def inputs(self) -> Array:
+        """Which inputs each output depends on: (k, D) booleans."""
+        return np.asarray((self.weights != 0) @ self.features.inputs | (self.slope != 0))
+
+    @cached_property
+    def _continues(self) -> bool:
+        return bool(self.slope.any())
+
+    def __call__(self, z: Any) -> Any:
+        """Outputs (k, P) at inputs `z` (D, P)."""
+        if z.shape[1] <= 256 or not isinstance(z, np.ndarray):
+            return self._block(z)
+        blocks = block_slices(z.shape[1], self.features.size)
+        if len(blocks) < 16:  # too little work to pay for threads
+            return np.hstack([self._block(z[:, block]) for block in blocks])
+        groups = [slice(block.start, block.start + 8 * blocks[0].stop) for block in blocks[::8]]
+        return np.hstack(list(map_blocks(lambda group: self(z[:, group]), groups)))
+
+    def _block(self, z: Any) -> Any:
+        xp = namespace(z)
+        clipped, weights = self.features.domain.clip(z), xp.asarray(self.weights)
+        total, used = xp.asarray(self.slope) @ (z - clipped) if self._continues else 0.0, 0
+        for piece in self.features.pieces(z, clipped):
+            total = total + weights[:, used : used + piece.shape[0]] @ piece
+            used += piece.shape[0]
+        return total
+
+    def perturbed(self, noise: Array) -> "Field":
+        """The field whose weights are moved by `spread @ noise`."""
+        return replace(self, weights=self.weights + self.spread @ noise, spread=self.spread[:, :, :0])

@@ -1,0 +1,48 @@
+"""What a fit chose and found out. Plain values only, so that it is saved as JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdefit.data.experiment import Names
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a model was learned.
+
+    Attributes
+    ----------
+    method : "transition", "weak", "transition+weak" or "strong"
+    diffusion : "constant", "scalar", "diagonal" or "full"
+    settings : the hyperparameters in use, under the names that `fit` takes
+    terms : for each learned function, the terms that it is made of, in words
+    sensor_noise : the standard deviation of each state's measurement noise; zero where none was found
+    """
+
+    method: str
+    diffusion: str
+    constraint: str
+    n_experiments: int
+    n_observations: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    terms: dict[str, list[str]] = field(default_factory=dict)
+    sensor_noise: list[float] = field(default_factory=list)
+
+    def describe(self, names: Names) -> str:
+        clock = f" (in {names.time_unit} from {names.time_origin})" if names.time_unit else ""
+        lines = [
+            f"SDE in {', '.join(names.state)} over {names.time}{clock}, "
+            + (f"controlled by {', '.join(names.control)}" if names.control else "with no control"),
+            f"method: {self.method}, from {self.n_observations:,} observations "
+            f"in {self.n_experiments} experiment{'s' * (self.n_experiments != 1)}",
+            f"diffusion: {self.diffusion}, with the {self.constraint} constraint",
+            *(f"{output}: {', '.join(terms)}" for output, terms in self.terms.items()),
+        ]
+        noisy = [
+            f"{name} ± {std:.3g}" for name, std in zip(names.state, self.sensor_noise, strict=False) if std
+        ]
+        if noisy:
+            lines.append(f"measurement noise, kept out of the diffusion: {', '.join(noisy)}")
+        if "transition" not in self.method:
+            lines.append("Snapshots fix the forecast distributions, not the drift and diffusion themselves.")
+        return "\n".join(lines)

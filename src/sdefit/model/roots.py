@@ -1,0 +1,61 @@
+"""Square roots of diffusion matrices, with the paths on the last axis."""
+
+from typing import Any
+
+from sdefit.arrays import namespace
+
+
+def root(a: Any, scale: Any = None) -> Any:
+    """A factor σ with σσᵀ = a, after negative eigenvalues are set to zero.
+
+    `a` is (n, n, P), or (n, P) for diagonal matrices; the result has the same shape. Eigenvalues are
+    those of `a` with each state divided by its `scale`, so that units do not matter.
+    """
+    xp = namespace(a)
+    if a.ndim == 2:
+        return xp.sqrt(xp.maximum(a, xp.zeros_like(a[:1, :1])))
+    factor, failed = _cholesky(a)
+    if not xp.any(failed):
+        return factor
+    n = a.shape[0]
+    if scale is None:
+        scale = xp.sqrt(xp.stack([xp.mean(xp.abs(a[i, i, :])) for i in range(n)]) + 1e-300)
+    stack = xp.permute_dims(a, (2, 0, 1))[failed] / (scale[:, None] * scale[None, :])
+    values, vectors = xp.linalg.eigh(stack)
+    repaired = scale[:, None] * vectors * root(values)[:, None, :]
+    slot = xp.cumulative_sum(xp.astype(failed, xp.int64)) - 1
+    repaired = xp.take(repaired, xp.where(failed, slot, xp.zeros_like(slot)), axis=0)
+    return xp.where(failed, xp.permute_dims(repaired, (1, 2, 0)), factor)
+
+
+def _cholesky(a: Any) -> tuple[Any, Any]:
+    """Lower factors, and a mask of the matrices that are not positive semidefinite."""
+    xp, n = namespace(a), a.shape[0]
+    factor = xp.zeros_like(a)
+    failed = xp.zeros(a.shape[2], dtype=xp.bool)
+    for j in range(n):
+        column = a[j:, j, :]
+        if j:
+            column = column - xp.sum(factor[j:, :j, :] * factor[j : j + 1, :j, :], axis=1)
+        pivot = column[0, :]
+        singular = pivot <= 1e-12 * xp.abs(a[j, j, :])
+        if xp.any(singular):
+            rounding = 1e-9 * xp.abs(a[j:, j, :])
+            failed |= singular & xp.any(xp.abs(column) > rounding, axis=0)
+            pivot = xp.where(singular, xp.full_like(pivot, xp.inf), pivot)
+        factor[j:, j, :] = column / xp.sqrt(pivot)
+    return factor, failed
+
+
+def square(factor: Any) -> Any:
+    """σσᵀ for factors (n, n, P)."""
+    return namespace(factor).sum(factor[:, None, :, :] * factor[None, :, :, :], axis=2)
+
+
+def times_noise(factor: Any, noise: Any) -> Any:
+    """σ ξ (n, P), for a factor from `root` and noise (n, P)."""
+    if factor.ndim == 2:
+        return factor * noise
+    if factor.shape[2] == 1:
+        return factor[:, :, 0] @ noise
+    return namespace(factor).sum(factor * noise[None, :, :], axis=1)

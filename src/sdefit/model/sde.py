@@ -1,0 +1,222 @@
+"""The `SDE`: two coefficient functions, and everything that follows from them."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sdefit.arrays import Array, Device, Seed, as_floats, as_times, device_namespace
+from sdefit.data.controls import Constant, Control, ControlLike, as_control
+from sdefit.data.experiment import Experiment, Names
+from sdefit.files import PathLike
+from sdefit.kernels.parallel import Executor, map_blocks, slices
+from sdefit.limits import MAX_SIMULATED_VALUES
+from sdefit.model.stepping import Batch, Coefficients, integrate
+
+Coefficient: TypeAlias = Callable[[Any, Array, Array], ArrayLike]
+
+_BATCH_PATHS = {"cpu": 8192, "cuda": 1 << 20}  # fixed, so that paths do not depend on the workers
+
+
+class SDE:
+    """`dX = b(t, X, u) dt + σ(t, X, u) dW`, in Itô's sense.
+
+    Parameters
+    ----------
+    drift : `(t, x (P, n), u (P, d)) -> b (P, n)`
+    diffusion : `(t, x, u) -> a (P, n, n)`
+        The matrix `a = σσᵀ`, not σ.
+    """
+
+    names: Names | None = None
+
+    def __init__(self, drift: Coefficient, diffusion: Coefficient) -> None:
+        if not (callable(drift) and callable(diffusion)):
+            raise ValueError("drift and diffusion must be functions of (t, x, u)")
+        self._drift_function, self._diffusion_function = drift, diffusion
+
+    def drift(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None) -> Array:
+        """`b` (P, n), at `t` scalar or (P,), `x` (P, n), and `u` (P, d), (d,) or omitted.
+
+        A single state (n,) gives a result without the first axis.
+        """
+        time, states, controls, single = self._arguments(t, x, u)
+        b = self._drift(time, states, controls)
+        return b[0] if single else b
+
+    def diffusion(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None) -> Array:
+        """`a = σσᵀ` (P, n, n), with arguments as for `drift`."""
+        time, states, controls, single = self._arguments(t, x, u)
+        a = np.array(self._diffusion(time, states, controls))
+        return a[0] if single else a
+
+    def simulate(
+        self,
+        x0: ArrayLike,
+        times: ArrayLike,
+        *,
+        control: ControlLike = None,
+        n_paths: int | None = None,
+        rng: Seed = None,
+        step: float | None = None,
+        uncertainty: bool = False,
+        executor: Executor | None = None,
+        device: Device = "cpu",
+    ) -> Experiment:
+        """Draw paths that start at `times[0]`.
+
+        Parameters
+        ----------
+        x0 : (n,) or (Q, n)
+            One state, or samples of the initial law. Samples are used equally often.
+        control : None, a constant, a function `u(t)`, `Sampled` or `Feedback`
+        n_paths : int, optional
+            By default one path per row of `x0`, or 1,000 from a single state.
+        step : float, optional
+            The longest inner step; by default steps adapt to the dynamics. With a fixed step, one
+            `rng` gives the same noise under every control that changes at the same times.
+        uncertainty : bool
+            Whether to spread the paths over models that fit the data about equally well.
+        executor : a `concurrent.futures.Executor` or a Dask `Client`, optional
+            The paths are the same with any executor.
+
+        Raises
+        ------
+        DivergenceError
+            If the paths blow up.
+        """
+        grid, generator = as_times(times), np.random.default_rng(rng)
+        if step is not None and not step > 0:
+            raise ValueError(f"step must be positive, not {step}")
+        device_namespace(device)
+        start, held = self._initial_paths(x0, as_control(control), n_paths, len(grid), generator)
+        held.check_covers(grid)
+        held = self._fit_control(held)
+        models = self._variants(generator) if uncertainty else [self]
+        parts = slices(len(start), min(_BATCH_PATHS[device], -(-len(start) // len(models))))
+        seeds = np.random.SeedSequence(generator.integers(2**63)).spawn(len(parts))
+        # Each model takes paths from all over `start`, which may be sorted.
+        order = generator.permutation(len(start)) if uncertainty else np.arange(len(start))
+        batches = [
+            Batch(models[i % len(models)], start[order[part]], held.for_paths(order[part]), seed)
+            for i, (part, seed) in enumerate(zip(parts, seeds, strict=True))
+        ]
+        run = partial(
+            integrate, times=grid, stops=np.union1d(grid, held.breaks(grid)), step=step, device=device
+        )
+        states = np.empty((len(start), len(grid), start.shape[1]))
+        for part, paths in zip(parts, map_blocks(run, batches, executor), strict=True):
+            states[order[part]] = paths
+        names = self.names or Names.default(start.shape[1], held.at(float(grid[0]), start).shape[1])
+        forecast = Experiment(grid, states, held, names)
+        self._review(forecast)
+        return forecast
+
+    def save(self, path: PathLike) -> None:
+        """Write a learned model to one file, which `sdefit.load` reads."""
+        raise ValueError("a handwritten SDE is code, so it cannot be saved; only models from fit can")
+
+    def coefficients(self, t: float, x: Any, u: Any) -> tuple[Any, Any]:
+        """Both coefficients with the paths on the last axis, as the simulator wants them."""
+        if not isinstance(x, np.ndarray):
+            raise ValueError('a handwritten SDE runs on NumPy; simulate it with device="cpu"')
+        b, a = self._drift(t, x.T, u.T), self._diffusion(t, x.T, u.T)
+        a = a[:1] if a.strides[0] == 0 else a
+        variances = np.diagonal(a, axis1=1, axis2=2).T
+        if np.count_nonzero(a) == np.count_nonzero(variances):
+            return b.T, variances.copy()
+        return b.T, a.transpose(1, 2, 0).copy()
+
+    def _drift(self, t: Any, x: Array, u: Array) -> Array:
+        b = np.array(self._drift_function(t, x, np.broadcast_to(u, (len(x), u.shape[1]))), dtype=float)
+        if b.shape not in (x.shape, x.shape[1:], ()):
+            raise ValueError(f"the drift function must return shape (P, n) = {x.shape}, not {b.shape}")
+        return b if b.shape == x.shape else np.full(x.shape, b)
+
+    def _diffusion(self, t: Any, x: Array, u: Array) -> Array:
+        shape = (*x.shape, x.shape[1])
+        a = np.asarray(self._diffusion_function(t, x, np.broadcast_to(u, (len(x), u.shape[1]))), dtype=float)
+        if a.shape not in (shape, shape[1:], (1, *shape[1:])):
+            raise ValueError(
+                f"the diffusion function must return a = σσᵀ with shape (P, n, n) = {shape}, not {a.shape}"
+            )
+        return np.broadcast_to(a, shape)
+
+    def _arguments(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None) -> tuple[Any, Array, Array, bool]:
+        """Time, states (P, n), controls (P or 1, d), and whether `x` was a single state."""
+        states = np.asarray(x, dtype=float)
+        single = states.ndim < 2
+        states = self._as_states(states, "x")
+        time = t if isinstance(t, float) else np.asarray(t, dtype=float)
+        if not isinstance(time, float) and time.shape not in ((), (len(states),)):
+            raise ValueError(f"t must be a number or have shape ({len(states)},), not {time.shape}")
+        controls = np.empty(0) if u is None else np.asarray(u, dtype=float)
+        controls = self._all_channels(controls)[None] if controls.ndim < 2 else controls
+        if controls.ndim != 2 or len(controls) not in (1, len(states)):
+            raise ValueError(f"u must have shape (d,) or ({len(states)}, d), not {controls.shape}")
+        self._check_channels(controls.shape[1])
+        return time, states, controls, single
+
+    def _as_states(self, values: Array, name: str) -> Array:
+        states = values.reshape(1, -1) if values.ndim < 2 else values
+        n = len(self.names.state) if self.names else states.shape[-1]
+        if states.ndim != 2 or states.shape[1] != n:
+            raise ValueError(
+                f"{name} must have shape ({n},) or (P, {n}), one state a row, not {values.shape}"
+            )
+        return states
+
+    def _all_channels(self, value: Array) -> Array:
+        """A scalar control applies to every channel."""
+        if value.ndim:
+            return value
+        return np.full(max(len(self.names.control), 1) if self.names else 1, value)
+
+    def _check_channels(self, count: int) -> None:
+        if self.names and count != len(self.names.control):
+            raise ValueError(
+                f"the model has {len(self.names.control)} control channels {list(self.names.control)}, "
+                f"but the control given has {count}; pass one value for each"
+            )
+
+    def _fit_control(self, control: Control) -> Control:
+        if isinstance(control, Constant) and len(control.value) == 1:
+            return Constant(self._all_channels(control.value.reshape(())))
+        return control
+
+    def _initial_paths(
+        self, x0: ArrayLike, control: Control, n_paths: int | None, n_times: int, rng: np.random.Generator
+    ) -> tuple[Array, Control]:
+        """One starting state per path, and the control with one record per path if it has several."""
+        samples = self._as_states(as_floats(x0, "x0"), "x0")
+        if not samples.size:
+            raise ValueError("x0 is empty; give one state, or samples of the initial law")
+        if control.n_paths and len(samples) == 1:
+            samples = np.repeat(samples, control.n_paths, axis=0)
+        if control.n_paths not in (None, len(samples)):
+            raise ValueError(
+                f"the control has records for {control.n_paths} paths, but x0 has {len(samples)}"
+            )
+        count = (len(samples) if len(samples) > 1 else 1000) if n_paths is None else n_paths
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise ValueError(f"n_paths must be a positive whole number, not {count!r}")
+        if int(count) * n_times * samples.shape[1] > MAX_SIMULATED_VALUES:
+            raise ValueError(
+                f"{count:,} paths at {n_times:,} times exceed the limit of {MAX_SIMULATED_VALUES:,} values "
+                "in one simulation; ask for fewer output times (accuracy is the same) or fewer paths"
+            )
+        rounds, extra = divmod(int(count), len(samples))
+        rows = np.concatenate(
+            [np.tile(np.arange(len(samples)), rounds), rng.choice(len(samples), extra, False)]
+        )
+        return samples[rows], control.for_paths(rows)
+
+    def _variants(self, rng: np.random.Generator) -> Sequence[Coefficients]:
+        """The models that share the paths when `uncertainty` is asked for."""
+        return [self]
+
+    def _review(self, forecast: Experiment) -> None:
+        """Warn about a forecast that the model has no grounds for."""
