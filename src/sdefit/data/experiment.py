@@ -209,7 +209,7 @@ def check_same_system(expected: Names, found: Names, what: str) -> None:
     if shapes[0] != shapes[1] or (named and reordered):
         raise ValueError(
             f"{what} has states {list(found.state)} and controls {list(found.control)}, but "
-            f"{list(expected.state)} and {list(expected.control)} were expected; use the same columns in order"
+            f"{list(expected.state)} and {list(expected.control)} were expected; keep columns in one order"
         )
     clocks = [(names.time_unit, names.time_origin) for names in (expected, found)]
     if expected.time_unit and found.time_unit and clocks[0] != clocks[1]:

@@ -1,7 +1,7 @@
 """The `SDE` that `fit` returns."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +39,7 @@ class LearnedSDE(SDE):
         The method, the hyperparameters in use, and what the fit found out about the data.
     """
 
-    names: Names
+    names: Names = field()  # no default, unlike a handwritten SDE
     drift_field: Field
     diffusion_field: Field
     floor: Array

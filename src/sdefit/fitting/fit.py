@@ -1,0 +1,1 @@
+"""`fit`: from experiments to a learned SDE."""
