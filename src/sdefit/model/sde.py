@@ -1,7 +1,8 @@
 """The `SDE`: two coefficient functions, and everything that follows from them."""
 
 import numbers
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,11 +15,17 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.limits import MAX_SIMULATED_VALUES
-from sdefit.model.stepping import Batch, Coefficients, integrate
+from sdefit.model.score import Score, score
+from sdefit.model.stepping import Batch, integrate
 
 Coefficient: TypeAlias = Callable[[Any, Array, Array], ArrayLike]
 
 _BATCH_PATHS = {"cpu": 8192, "cuda": 1 << 20}  # fixed, so that paths do not depend on the workers
+UNCERTAIN_MODELS = 32
+
+
+class ExtrapolationWarning(UserWarning):
+    """A forecast goes where the training data did not."""
 
 
 class SDE:
@@ -63,6 +70,7 @@ class SDE:
         rng: Seed = None,
         step: float | None = None,
         uncertainty: bool = False,
+        warn: bool = True,
         executor: Executor | None = None,
         device: Device = "cpu",
     ) -> Experiment:
@@ -79,7 +87,10 @@ class SDE:
             The longest inner step; by default steps adapt to the dynamics. With a fixed step, one
             `rng` gives the same noise under every control that changes at the same times.
         uncertainty : bool
-            Whether to spread the paths over models that fit the data about equally well.
+            Whether to spread the paths over models that fit the data about equally well: path i
+            follows the (i mod 32)th of them.
+        warn : bool
+            Whether to warn when the paths leave the range of the training data.
         executor : a `concurrent.futures.Executor` or a Dask `Client`, optional
             The paths are the same with any executor.
 
@@ -92,28 +103,51 @@ class SDE:
         if step is not None and not step > 0:
             raise ValueError(f"step must be positive, not {step}")
         device_namespace(device)
-        start, held = self._initial_paths(x0, as_control(control), n_paths, len(grid), generator)
+        start, held = self.initial_paths(x0, as_control(control), n_paths, len(grid), generator)
         held.check_covers(grid)
         held = self._fit_control(held)
-        models = self._variants(generator) if uncertainty else [self]
-        parts = slices(len(start), min(_BATCH_PATHS[device], -(-len(start) // len(models))))
+        models = [self.draw(generator) for _ in range(UNCERTAIN_MODELS)] if uncertainty else [self]
+        stride, count = len(models), len(start)
+        parts = [
+            slice(block.start + i, block.stop, stride)
+            for block in slices(count, stride * _BATCH_PATHS[device])
+            for i in range(min(stride, block.stop - block.start))
+        ]
         seeds = np.random.SeedSequence(generator.integers(2**63)).spawn(len(parts))
-        # Each model takes paths from all over `start`, which may be sorted.
-        order = generator.permutation(len(start)) if uncertainty else np.arange(len(start))
         batches = [
-            Batch(models[i % len(models)], start[order[part]], held.for_paths(order[part]), seed)
+            Batch(models[i % stride], start[part], held.for_paths(part), seed)
             for i, (part, seed) in enumerate(zip(parts, seeds, strict=True))
         ]
         run = partial(
             integrate, times=grid, stops=np.union1d(grid, held.breaks(grid)), step=step, device=device
         )
-        states = np.empty((len(start), len(grid), start.shape[1]))
+        states = np.empty((count, len(grid), start.shape[1]))
         for part, paths in zip(parts, map_blocks(run, batches, executor), strict=True):
-            states[order[part]] = paths
+            states[part] = paths
         names = self.names or Names.default(start.shape[1], held.at(float(grid[0]), start).shape[1])
         forecast = Experiment(grid, states, held, names)
-        self._review(forecast)
+        if warn:
+            warn_outside(self.outside_data(forecast), "the forecast")
         return forecast
+
+    def score(
+        self, runs: Experiment | Iterable[Experiment], *, rng: Seed = 0, uncertainty: bool = False
+    ) -> Score:
+        """Forecast each of `runs` from its first observations, and measure the error. Print the result."""
+        return score(self, runs, rng, uncertainty)
+
+    @property
+    def sensor_noise(self) -> Array:
+        """The standard deviation of measurement noise: one for each state, or one for all."""
+        return np.zeros(1)
+
+    def draw(self, rng: np.random.Generator) -> "SDE":
+        """Another model that is about as plausible. A handwritten one is certain."""
+        return self
+
+    def outside_data(self, run: Experiment) -> list[str]:
+        """Each way in which simulated paths leave the training data. A handwritten model has none."""
+        return []
 
     def save(self, path: PathLike) -> None:
         """Write a learned model to one file, which `sdefit.load` reads."""
@@ -187,7 +221,7 @@ class SDE:
             return Constant(self._all_channels(control.value.reshape(())))
         return control
 
-    def _initial_paths(
+    def initial_paths(
         self, x0: ArrayLike, control: Control, n_paths: int | None, n_times: int, rng: np.random.Generator
     ) -> tuple[Array, Control]:
         """One starting state per path, and the control with one record per path if it has several."""
@@ -214,9 +248,8 @@ class SDE:
         )
         return samples[rows], control.for_paths(rows)
 
-    def _variants(self, rng: np.random.Generator) -> Sequence[Coefficients]:
-        """The models that share the paths when `uncertainty` is asked for."""
-        return [self]
 
-    def _review(self, forecast: Experiment) -> None:
-        """Warn about a forecast that the model has no grounds for."""
+def warn_outside(findings: list[str], subject: str) -> None:
+    """Warn the caller's caller of what `outside_data` found."""
+    if findings:
+        warnings.warn(f"{subject} extrapolates: {'; '.join(findings)}", ExtrapolationWarning, stacklevel=3)
