@@ -6,26 +6,27 @@ from sdefit.arrays import namespace
 
 
 def root(a: Any, scale: Any = None) -> Any:
-    """A factor σ with σσᵀ = a, after negative eigenvalues are set to zero.
+    """The lower triangular σ with σσᵀ = a, after negative eigenvalues are set to zero.
 
     `a` is (n, n, P), or (n, P) for diagonal matrices; the result has the same shape. Eigenvalues are
     those of `a` with each state divided by its `scale`, so that units do not matter.
     """
     xp = namespace(a)
     if a.ndim == 2:
-        return xp.sqrt(xp.maximum(a, xp.zeros_like(a[:1, :1])))
+        return xp.sqrt(xp.maximum(a, xp.zeros((), dtype=a.dtype)))
     factor, failed = _cholesky(a)
     if not xp.any(failed):
         return factor
-    n = a.shape[0]
+    if not xp.all(xp.isfinite(a)):  # eigh would raise; the caller reports a divergence
+        return xp.full_like(a, xp.nan)
     if scale is None:
-        scale = xp.sqrt(xp.stack([xp.mean(xp.abs(a[i, i, :])) for i in range(n)]) + 1e-300)
-    stack = xp.permute_dims(a, (2, 0, 1))[failed] / (scale[:, None] * scale[None, :])
-    values, vectors = xp.linalg.eigh(stack)
-    repaired = scale[:, None] * vectors * root(values)[:, None, :]
+        scale = xp.sqrt(xp.stack([xp.mean(xp.abs(a[i, i, :])) for i in range(a.shape[0])]))
+        scale = xp.where(scale > 0, scale, xp.ones_like(scale))
+    values, vectors = xp.linalg.eigh(xp.permute_dims(a, (2, 0, 1))[failed] / (scale[:, None] * scale))
+    clipped = xp.permute_dims(scale[:, None] * vectors * root(values)[:, None, :], (1, 2, 0))
+    repaired, _ = _cholesky(square(clipped))  # triangular again, so that σ is continuous in a
     slot = xp.cumulative_sum(xp.astype(failed, xp.int64)) - 1
-    repaired = xp.take(repaired, xp.where(failed, slot, xp.zeros_like(slot)), axis=0)
-    return xp.where(failed, xp.permute_dims(repaired, (1, 2, 0)), factor)
+    return xp.where(failed, xp.take(repaired, xp.where(failed, slot, xp.zeros_like(slot)), axis=2), factor)
 
 
 def _cholesky(a: Any) -> tuple[Any, Any]:
