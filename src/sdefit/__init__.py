@@ -2,8 +2,9 @@
 
 from sdefit.data.controls import Feedback, Sampled
 from sdefit.data.experiment import Experiment, Names
-from sdefit.model.learned import ExtrapolationWarning, LearnedSDE
-from sdefit.model.sde import SDE
+from sdefit.model.learned import LearnedSDE, load
+from sdefit.model.score import Score
+from sdefit.model.sde import SDE, ExtrapolationWarning
 from sdefit.model.stepping import DivergenceError
 
 __all__ = [
@@ -15,4 +16,6 @@ __all__ = [
     "LearnedSDE",
     "Names",
     "Sampled",
+    "Score",
+    "load",
 ]

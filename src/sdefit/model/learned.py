@@ -1,6 +1,5 @@
 """The `SDE` that `fit` returns."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,16 +10,11 @@ from sdefit.arrays import Array, namespace
 from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.domain import TIME, Domain, stack_inputs
+from sdefit.model import storage
 from sdefit.model.field import Field
 from sdefit.model.record import Record
 from sdefit.model.roots import root, square
 from sdefit.model.sde import SDE
-
-_UNCERTAIN_MODELS = 32
-
-
-class ExtrapolationWarning(UserWarning):
-    """A forecast goes where the training data did not."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,6 +44,10 @@ class LearnedSDE(SDE):
     def domain(self) -> Domain:
         return self.drift_field.features.domain
 
+    @property
+    def sensor_noise(self) -> Array:
+        return np.array(self.record.sensor_noise or [0.0] * self.domain.n_states)
+
     def summary(self) -> str:
         """What was fitted and how, in a few lines."""
         return self.record.describe(self.names)
@@ -58,9 +56,7 @@ class LearnedSDE(SDE):
         return self.summary()
 
     def save(self, path: PathLike) -> None:
-        from sdefit.model.storage import save
-
-        save(self, path)
+        storage.save(self, path)
 
     def draw(self, rng: np.random.Generator) -> "LearnedSDE":
         """Another model that fits the data about as well: a draw from the posterior."""
@@ -115,9 +111,6 @@ class LearnedSDE(SDE):
         matrices = a.T[:, :, None] * np.eye(n) if a.ndim == 2 else a.transpose(2, 0, 1)
         return np.broadcast_to(matrices, (len(x), n, n))
 
-    def _variants(self, rng: np.random.Generator) -> list["LearnedSDE"]:
-        return [self.draw(rng) for _ in range(_UNCERTAIN_MODELS)]
-
     def outside_data(self, run: Experiment) -> list[str]:
         """In plain words, each way in which simulated paths leave the range of the training data."""
         paths = np.arange(0, len(run.states), -(-len(run.states) // 200))
@@ -135,8 +128,13 @@ class LearnedSDE(SDE):
             if share[i] > 0.05
         ]
 
-    def _review(self, forecast: Experiment) -> None:
-        if findings := self.outside_data(forecast):
-            warnings.warn(
-                "the forecast extrapolates: " + "; ".join(findings), ExtrapolationWarning, stacklevel=3
-            )
+
+def load(path: PathLike) -> LearnedSDE:
+    """Read a model that `model.save` wrote. No code in the file is run.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a model, or comes from a newer version of sdefit.
+    """
+    return LearnedSDE(**storage.load_parts(path))
