@@ -60,7 +60,7 @@ class LearnedSDE(SDE):
 
     def draw(self, rng: np.random.Generator) -> "LearnedSDE":
         """Another model that fits the data about as well: a draw from the posterior."""
-        noise = rng.standard_normal(self.drift_field.spread.shape[2])
+        noise = rng.standard_normal(self.drift_field.spread.shape[2:])
         drift, diffusion = self.drift_field.perturbed(noise), self.diffusion_field.perturbed(noise)
         return replace(self, drift_field=drift, diffusion_field=diffusion)
 
@@ -82,7 +82,7 @@ class LearnedSDE(SDE):
         return np.asarray(self._bounded_below(self.diffusion_field(self.support[:, :1])))
 
     @cached_property
-    def _entry_of(self) -> Array:
+    def entry_of(self) -> Array:
         """For each element of the matrix, its place in the upper triangle."""
         n = self.domain.n_states
         table = np.zeros((n, n), int)
@@ -90,8 +90,8 @@ class LearnedSDE(SDE):
         return np.maximum(table, table.T)
 
     @cached_property
-    def _noise_scale(self) -> Array:
-        variances = self.diffusion_field(self.support)[np.diagonal(self._entry_of)]
+    def noise_scale(self) -> Array:
+        variances = self.diffusion_field(self.support)[np.diagonal(self.entry_of)]
         return np.asarray(np.sqrt(np.abs(variances).mean(1) + self.floor + 1e-300))
 
     def _bounded_below(self, entries: Any) -> Any:
@@ -99,9 +99,9 @@ class LearnedSDE(SDE):
         floor = xp.asarray(self.floor)
         if entries.shape[0] == n:
             return xp.maximum(entries, floor[:, None])
-        matrices = xp.reshape(xp.take(entries, xp.asarray(self._entry_of.ravel()), axis=0), (n, n, -1))
+        matrices = xp.reshape(xp.take(entries, xp.asarray(self.entry_of.ravel()), axis=0), (n, n, -1))
         least = (xp.eye(n) * floor)[:, :, None]
-        return square(root(matrices - least, xp.asarray(self._noise_scale))) + least
+        return square(root(matrices - least, xp.asarray(self.noise_scale))) + least
 
     def _drift(self, t: Any, x: Array, u: Array) -> Array:
         return np.asarray(self.drift_field(stack_inputs(t, x.T, u.T)).T)
@@ -113,11 +113,7 @@ class LearnedSDE(SDE):
 
     def outside_data(self, run: Experiment) -> list[str]:
         """In plain words, each way in which simulated paths leave the range of the training data."""
-        paths = np.arange(0, len(run.states), -(-len(run.states) // 200))
-        columns = np.unique(np.linspace(0, len(run.times) - 1, 25).astype(int))
-        control, states = run.control.for_paths(paths), run.states[np.ix_(paths, columns)].swapaxes(0, 1)
-        times = run.times[columns].tolist()
-        z = np.stack([stack_inputs(t, x.T, control.at(t, x).T) for t, x in zip(times, states, strict=True)])
+        z = visited_inputs(run)
         low, high = self.domain.low, self.domain.high
         slack = (0.05 * (high - low) + 1e-9 * self.domain.scale)[:, None]
         share = ((z < low[:, None] - slack) | (z > high[:, None] + slack)).mean(2).max(0)
@@ -127,6 +123,15 @@ class LearnedSDE(SDE):
             for i, name in enumerate(self.names.inputs)
             if share[i] > 0.05
         ]
+
+
+def visited_inputs(run: Experiment) -> Array:
+    """Inputs (times, D, paths) along a sample of simulated paths."""
+    paths = np.arange(0, len(run.states), -(-len(run.states) // 200))
+    columns = np.unique(np.linspace(0, len(run.times) - 1, 25).astype(int))
+    control, states = run.control.for_paths(paths), run.states[np.ix_(paths, columns)].swapaxes(0, 1)
+    times = run.times[columns].tolist()
+    return np.stack([stack_inputs(t, x.T, control.at(t, x).T) for t, x in zip(times, states, strict=True)])
 
 
 def load(path: PathLike) -> LearnedSDE:

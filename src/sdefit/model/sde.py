@@ -15,6 +15,7 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.limits import MAX_SIMULATED_VALUES
+from sdefit.model.density import ForecastDensity
 from sdefit.model.score import Score, score
 from sdefit.model.stepping import Batch, integrate
 
@@ -130,6 +131,21 @@ class SDE:
             warn_outside(self.outside_data(forecast), "the forecast")
         return forecast
 
+    def density(
+        self,
+        x0: ArrayLike,
+        times: ArrayLike,
+        *,
+        control: ControlLike = None,
+        n_paths: int = 10_000,
+        rng: Seed = 0,
+        uncertainty: bool = False,
+    ) -> ForecastDensity:
+        """The forecast density `p(t, x)` at each of `times`, with arguments as for `simulate`."""
+        return ForecastDensity(
+            self.simulate(x0, times, control=control, n_paths=n_paths, rng=rng, uncertainty=uncertainty)
+        )
+
     def score(
         self, runs: Experiment | Iterable[Experiment], *, rng: Seed = 0, uncertainty: bool = False
     ) -> Score:
@@ -221,13 +237,18 @@ class SDE:
             return Constant(self._all_channels(control.value.reshape(())))
         return control
 
+    def initial_samples(self, x0: ArrayLike) -> Array:
+        """`x0` as checked samples (Q, n)."""
+        samples = self._as_states(as_floats(x0, "x0"), "x0")
+        if not samples.size:
+            raise ValueError("x0 is empty; give one state, or samples of the initial law")
+        return samples
+
     def initial_paths(
         self, x0: ArrayLike, control: Control, n_paths: int | None, n_times: int, rng: np.random.Generator
     ) -> tuple[Array, Control]:
         """One starting state per path, and the control with one record per path if it has several."""
-        samples = self._as_states(as_floats(x0, "x0"), "x0")
-        if not samples.size:
-            raise ValueError("x0 is empty; give one state, or samples of the initial law")
+        samples = self.initial_samples(x0)
         if control.n_paths and len(samples) == 1:
             samples = np.repeat(samples, control.n_paths, axis=0)
         if control.n_paths not in (None, len(samples)):

@@ -86,7 +86,7 @@ class Scheme:
 
 def integrate(batch: Batch, *, times: Array, stops: Array, step: float | None, device: Device) -> Array:
     """States (P, M, n) at `times`. No step crosses one of `stops`, which include `times`."""
-    stepper = _Stepper(batch, device_namespace(device), step, float(times[-1] - times[0]))
+    stepper = Stepper(batch, device_namespace(device), step, float(times[-1] - times[0]))
     states = np.empty((len(times), *batch.start.T.shape))
     states[0], filled = batch.start.T, 1
     for t in stepper.through(stops):
@@ -98,11 +98,13 @@ def integrate(batch: Batch, *, times: Array, stops: Array, step: float | None, d
 
 def natural_step(batch: Batch, stops: Array) -> float:
     """The step that the dynamics ask for in the hardest quarter of the intervals between `stops`."""
-    stepper = _Stepper(batch, np, None, float(stops[-1] - stops[0]))
+    stepper = Stepper(batch, np, None, float(stops[-1] - stops[0]))
     return float(np.quantile([stepper.step for _ in stepper.through(stops)], 0.25))
 
 
-class _Stepper:
+class Stepper:
+    """Carries the paths `x` (n, P) forward, with steps that adapt unless `step` is given."""
+
     def __init__(self, batch: Batch, xp: Any, step: float | None, span: float) -> None:
         self.scheme, self.control, self.xp = Scheme(batch.model), batch.control, xp
         self.rng = np.random.Generator(np.random.SFC64(batch.seed))

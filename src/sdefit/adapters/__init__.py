@@ -1,0 +1,1 @@
+"""Handing a model to other tools. Each module imports its library, which is an extra of the same name."""

@@ -1,0 +1,200 @@
+"""Risk-averse optimal control (Eq. 33): the open-loop control with the lowest mean cost plus risk."""
+
+import numbers
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sdefit.arrays import Array, Seed
+from sdefit.data.controls import Sampled, as_control
+from sdefit.decisions.assessment import (
+    Assessment,
+    Estimate,
+    Loss,
+    RunningCost,
+    assess,
+    checked_horizon,
+    standard_error,
+)
+from sdefit.decisions.measures import MEASURES, RiskName, check_tail
+from sdefit.decisions.reach import as_bounds, beyond_data
+from sdefit.decisions.rollout import Problem, Rollout
+from sdefit.kernels.parallel import serial_blas
+from sdefit.model.sde import SDE, warn_outside
+from sdefit.model.stepping import Batch, DivergenceError, natural_step
+from sdefit.progress import announce
+
+_ROUGH_PIECES, _MOST_PIECES = 10, 100
+_CANDIDATES, _CONTENDERS = 32, 4
+_PATHS_IN_TAIL = 50
+_LONGER_STEPS = 2.5  # than the simulator's: an optimum is far less sensitive than the objective's value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """A control, and how it fares on noise that the search never saw.
+
+    Attributes
+    ----------
+    control : Sampled
+    objective : Estimate
+        The expected cost plus `risk_weight` times the risk.
+    assessment : Assessment
+        The cost's mean, variance, value at risk and CVaR, and the paths behind them.
+    outside_data : tuple of str
+        Each way in which the plan leaves the region that the training data covers.
+    """
+
+    control: Sampled
+    objective: Estimate
+    assessment: Assessment
+    outside_data: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        cautions = [f"outside the data: {finding}" for finding in self.outside_data]
+        return "\n".join([f"objective on fresh noise: {self.objective}", repr(self.assessment), *cautions])
+
+
+def plan(
+    model: SDE,
+    x0: ArrayLike,
+    times: ArrayLike,
+    *,
+    loss: Loss | None = None,
+    running_cost: RunningCost | None = None,
+    bounds: tuple[ArrayLike, ArrayLike],
+    risk_weight: float = 1.0,
+    risk: RiskName = "cvar",
+    tail: float = 0.05,
+    n_paths: int | None = None,
+    rng: Seed = None,
+) -> Plan:
+    """Minimise `E[C] + risk_weight · risk(C)`, where `C = loss(X(T)) + ∫ running_cost(t, X, u) dt`.
+
+    The search starts from several controls and finds a local optimum. It warns if the plan leaves the
+    region that the training data covers.
+
+    Parameters
+    ----------
+    x0 : (n,) or (Q, n)
+        One state, or samples of the initial law.
+    times : (M,)
+        The control is held between them. Beyond 100 intervals, neighbours share a value.
+    loss : `final states (P, n) -> (P,)`
+    running_cost : `(t, x (P, n), u (P, d)) -> (P,)`
+    bounds : (low, high)
+        Each is a number, or has one for each control channel.
+    risk : "cvar", "value_at_risk" or "variance"
+    tail : the share of worst outcomes that the value at risk and the CVaR are about
+    n_paths : int, optional
+        The paths that the search uses: by default 1,000, or up to 10,000 to put 50 in the tail.
+    """
+    grid, generator = checked_horizon(times, loss, running_cost), np.random.default_rng(rng)
+    check_tail(tail)
+    if risk not in MEASURES:
+        raise ValueError(f"risk must be one of {', '.join(map(repr, MEASURES))}, not {risk!r}")
+    if not 0 <= risk_weight < np.inf:
+        raise ValueError(f"risk_weight must be zero or positive, and finite, not {risk_weight}")
+    count = int(np.clip(_PATHS_IN_TAIL / tail, 1000, 10_000)) if n_paths is None else n_paths
+    if not isinstance(count, numbers.Integral) or count < 2:
+        raise ValueError(f"n_paths must be a whole number of at least 2, not {count!r}")
+    problem = Problem(model, loss, running_cost, *as_bounds(bounds, model), risk, risk_weight, tail)
+    starts = model.initial_paths(x0, as_control(None), count // 2, len(grid), generator)[0]
+    with serial_blas(), np.errstate(all="ignore"):  # trial controls may blow up; the last one is checked
+        best = _search(problem, generator.permutation(starts), grid, generator)
+
+    announce("checking the plan on fresh noise")
+    control = Sampled(grid, best.step_means(grid)[0].clip(problem.low, problem.high))
+    fresh = assess(
+        model,
+        x0,
+        grid,
+        loss=loss,
+        running_cost=running_cost,
+        control=control,
+        tail=tail,
+        rng=generator,
+        warn=False,
+    )
+    value = fresh.mean.value + risk_weight * getattr(fresh, risk).value
+    error = standard_error(problem.objective(fresh.costs)[1](fresh.costs), len(fresh.costs))
+    findings = beyond_data(model, fresh.forecast)
+    warn_outside(findings, "the plan")
+    return Plan(control, Estimate(value, error), fresh, tuple(findings))
+
+
+def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Generator) -> Sampled:
+    """Descend from several controls with few pieces and paths, then refine the best."""
+
+    def rollout(pieces: int, paths: Array, guess: Sampled) -> Rollout:
+        knots = times[np.unique(np.linspace(0, len(times) - 1, pieces + 1).round().astype(int))]
+        return Rollout(problem, paths, knots, _step(problem.model, paths[:64], guess), rng)
+
+    middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
+    rough = rollout(_ROUGH_PIECES, starts[: max(len(starts) // 4, 64)], middle)
+    candidates = sorted(_candidates(problem, rough.knots, rng), key=rough.value)
+    contenders = []
+    for i, candidate in enumerate(candidates[:_CONTENDERS]):
+        announce("searching for a plan", i / _CONTENDERS)
+        contenders.append(Sampled(rough.knots, _descend(rough, candidate, 30)))
+    announce("refining the plan")
+    fine = rollout(_MOST_PIECES, starts, min(contenders, key=lambda control: rough.value(control.values)))
+    guess = min((control.step_means(fine.knots)[0] for control in contenders), key=fine.value)
+    return Sampled(fine.knots, _descend(fine, guess, 60))
+
+
+def _step(model: SDE, starts: Array, control: Sampled) -> float:
+    stops = np.linspace(control.times[0], control.times[-1], 21)
+    try:
+        batch = Batch(model, starts, control, np.random.SeedSequence(0))
+        return _LONGER_STEPS * natural_step(batch, np.union1d(stops, control.breaks(stops)))
+    except DivergenceError:  # under this control; another may hold the system
+        return float(stops[-1] - stops[0]) / 100
+
+
+def _candidates(problem: Problem, knots: Array, rng: np.random.Generator) -> Array:
+    """The middle of the bounds, and slow waves about it of all sizes: (candidates, pieces, d)."""
+    phase = np.pi * ((knots[:-1] + knots[1:]) / 2 - knots[0]) / (knots[-1] - knots[0])
+    weights = rng.normal(size=(_CANDIDATES // 2, 3, len(problem.low)))
+    waves = np.cos(np.outer(phase, range(3))) @ (weights * np.linspace(0, 0.4, len(weights))[:, None, None])
+    shares = np.clip(0.5 + np.concatenate([waves, -waves[1:]]), 0, 1)
+    return np.asarray(problem.low + shares * (problem.high - problem.low))
+
+
+def _descend(rollout: Rollout, start: Array, evaluations: int) -> Array:
+    """The best controls that L-BFGS-B meets, in units in which its first step is a modest one."""
+    from scipy.optimize import minimize
+
+    low, high = rollout.problem.low, rollout.problem.high
+    lengths = np.diff(rollout.knots)[:, None]
+    extent = np.sqrt(lengths / lengths.sum()) * np.ones_like(start)
+    unit = (high - low) / extent
+    first, slope = rollout.value_and_gradient(start)
+    size = 10 * float(np.linalg.norm(slope * unit))
+    if not 0 < size < np.inf:
+        return start
+    best, history = start, [first]
+
+    def scaled(point: Array) -> tuple[float, Array]:
+        nonlocal best
+        controls = np.clip(start + point.reshape(start.shape) * unit, low, high)
+        value, gradient = rollout.value_and_gradient(controls) if point.any() else (first, slope)
+        if value < history[-1]:
+            best = controls
+        history.append(min(value, history[-1]))
+        stalled = len(history) > 10 and history[-7] - history[-1] < 1e-4 * min(
+            abs(value), first - history[-1]
+        )
+        if stalled or len(history) > evaluations:
+            raise StopIteration
+        return min((value - first) / size, 1e3), (gradient * unit).ravel() / size
+
+    below = ((low - start) / np.where(unit > 0, unit, 1)).ravel()
+    limits = list(zip(below, below + (extent * (unit > 0)).ravel(), strict=True))
+    with suppress(StopIteration):
+        options: Any = {"ftol": 0, "gtol": 1e-9, "maxls": 10, "maxcor": 30}
+        minimize(scaled, np.zeros(start.size), jac=True, method="L-BFGS-B", bounds=limits, options=options)
+    return best

@@ -1,0 +1,159 @@
+"""Eq. 33 on a fixed sample of noise, as a function of a piecewise constant control, and its gradient.
+
+The gradient is an adjoint: one pass backward in time, whatever the number of pieces. Each step's
+Jacobian comes from one batch of finite differences, so any drift, diffusion and cost will do.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.decisions.assessment import Loss, RunningCost, per_path, subdivide
+from sdefit.decisions.measures import MEASURES, Influence, Measured
+from sdefit.limits import MAX_SIMULATED_VALUES
+from sdefit.model.sde import SDE
+from sdefit.model.stepping import Scheme
+
+_NUDGE = 1e-6  # of an input's range
+_COST_NUDGE = 0.1  # of the paths' spread: wide enough to feel a cost that jumps, such as a collision
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise `E[cost] + risk_weight · risk(cost)` over controls between `low` and `high` (d,)."""
+
+    model: SDE
+    loss: Loss | None
+    running_cost: RunningCost | None
+    low: Array
+    high: Array
+    risk: str
+    risk_weight: float
+    tail: float
+
+    def objective(self, costs: Array) -> Measured:
+        mean, weight = float(costs.mean()), self.risk_weight
+        risk, influence = MEASURES[self.risk](costs, self.tail)
+        if np.ptp(costs) <= 1e-12 * abs(mean):  # with no spread there is no tail, and all paths count
+            slope = 1 + weight * (self.risk != "variance")
+            return mean + weight * risk, lambda values: slope * values
+        return mean + weight * risk, lambda values: values + weight * influence(values)
+
+
+class Rollout:
+    """Paths from `starts` (P, n) that meet the same noise under every control held between `knots`."""
+
+    def __init__(
+        self, problem: Problem, starts: Array, knots: Array, step: float, rng: np.random.Generator
+    ) -> None:
+        if 6 * starts.size * (knots[-1] - knots[0]) / step > MAX_SIMULATED_VALUES:
+            raise ValueError(
+                f"planning with steps of {step:.3g} would exceed the limit of {MAX_SIMULATED_VALUES:,} "
+                "values; shorten the horizon or lower n_paths"
+            )
+        self.problem, self.scheme, self.knots = problem, Scheme(problem.model), knots
+        grid = subdivide(knots, step)
+        self.times, self.pieces = grid.tolist(), np.searchsorted(knots, grid[:-1], side="right") - 1
+        # Each start is used twice, with opposite noise, which cancels the error of anything linear.
+        noise = rng.standard_normal((len(self.pieces), 2, *starts.T.shape))
+        self.start, self.noise = np.tile(starts.T, 2), np.concatenate([noise, -noise], axis=3)
+
+    def value(self, controls: Array) -> float:
+        """The objective for `controls` (pieces, d); infinite if the paths or the costs blow up."""
+        costs = self._forward(controls)[1]
+        return np.inf if costs is None else self.problem.objective(costs)[0]
+
+    def value_and_gradient(self, controls: Array) -> tuple[float, Array]:
+        states, costs = self._forward(controls)
+        gradient = np.zeros_like(controls)
+        if costs is None:
+            return np.inf, gradient
+        value, influence = self.problem.objective(costs)
+        n, reach = len(self.start), self.problem.high - self.problem.low
+        ranges = np.concatenate([np.ptp(states, axis=(0, 2)) + 1e-4 * np.abs(states).max((0, 2)), reach])
+        nudges = _NUDGE * np.where(ranges > 0, ranges, 1)
+        slopes = partial(self._cost_slopes, nudges, costs, influence)
+
+        # Rows: the objective's slope in each path's state, then in its control during one step.
+        adjoint = np.zeros((len(nudges), len(costs)))
+        if self.problem.loss is not None:
+            adjoint += slopes(self._final_cost, states[-1], controls[-1])
+        running = self.problem.running_cost is not None
+        for k in reversed(range(len(self.pieces))):
+            u = controls[self.pieces[k]]
+            if running:
+                adjoint += slopes(partial(self._step_cost, k, k + 1), states[k + 1], u)
+            direct = adjoint[n:].mean(1)
+            adjoint = np.einsum("ijp,ip->jp", self._jacobian(k, states[k : k + 2], u, nudges), adjoint[:n])
+            if running:
+                adjoint += slopes(partial(self._step_cost, k, k), states[k], u)
+            gradient[self.pieces[k]] += direct + adjoint[n:].mean(1)
+            adjoint[n:] = 0
+        return value, np.nan_to_num(gradient, posinf=0, neginf=0)
+
+    def _forward(self, controls: Array) -> tuple[Array, Array | None]:
+        """States (steps + 1, n, P), and each path's cost unless one is not finite."""
+        states = np.empty((len(self.times), *self.start.shape))
+        states[0], costs = self.start, np.zeros(self.start.shape[1])
+        for k, u in enumerate(controls[self.pieces][:, :, None]):
+            states[k + 1] = self._step(k, states[k], u, self.noise[k])
+            if not (np.abs(states[k + 1]) < 1e100).all():
+                return states, None
+            if self.problem.running_cost is not None:
+                costs += self._step_cost(k, k, states[k], u) + self._step_cost(k, k + 1, states[k + 1], u)
+        if self.problem.loss is not None:
+            costs += self._final_cost(states[-1], controls[-1])
+        return states, costs if (np.abs(costs) < 1e100).all() else None
+
+    def _step(self, k: int, x: Array, u: Array, noise: Array) -> Array:
+        t = self.times[k]
+        return np.asarray(self.scheme.step(t, self.times[k + 1] - t, x, lambda t, x: u, noise).x)
+
+    def _final_cost(self, x: Array, u: Array) -> Array:
+        assert self.problem.loss is not None
+        return per_path(self.problem.loss(x.T.copy()), x.shape[1], "loss")
+
+    def _step_cost(self, k: int, end: int, x: Array, u: Array) -> Array:
+        """The trapezoid rule's term for one end of step `k`."""
+        assert self.problem.running_cost is not None
+        count = x.shape[1]
+        rate = self.problem.running_cost(self.times[end], x.T.copy(), np.broadcast_to(u.T, (count, len(u))))
+        return per_path(rate, count, "running_cost") * float(self.times[k + 1] - self.times[k]) / 2
+
+    def _jacobian(self, k: int, ends: Array, u: Array, nudges: Array) -> Array:
+        """Derivatives (n, n + d, P) of the state after step `k` in the state before it and the control."""
+        n, count = ends[0].shape
+        inward = np.where(u > (self.problem.low + self.problem.high) / 2, -1, 1)
+        shifts = nudges * np.concatenate([np.ones(n), inward])
+        moved = _shifted(ends[0], u, np.diag(shifts))
+        after = self._step(k, moved[:n], moved[n:], np.tile(self.noise[k], len(shifts)))
+        return np.asarray((after.reshape(n, -1, count) - ends[1][:, None]) / shifts[:, None])
+
+    def _cost_slopes(
+        self,
+        nudges: Array,
+        totals: Array,
+        influence: Influence,
+        cost: Callable[[Array, Array], Array],
+        x: Array,
+        u: Array,
+    ) -> Array:
+        """The objective's slopes (n + d, P) through one term of the paths' `totals`, times P."""
+        n, size = len(x), len(nudges)
+        across = _COST_NUDGE * x.std(1) + nudges[:n]
+        up = np.concatenate([across, np.clip(self.problem.high - u, 0, 100 * nudges[n:])])
+        down = np.concatenate([across, np.clip(u - self.problem.low, 0, 100 * nudges[n:])])
+        moved = _shifted(x, u, np.hstack([np.zeros((size, 1)), np.diag(up), -np.diag(down)]))
+        values = cost(moved[:n], moved[n:]).reshape(1 + 2 * size, -1)
+        effects = influence(totals + (values[1:] - values[0]))
+        slopes = (effects[:size] - effects[size:]) / (up + down)[:, None]
+        return np.where(np.isfinite(slopes), slopes, 0)  # a nudge may leave the cost's domain
+
+
+def _shifted(x: Array, u: Array, shifts: Array) -> Array:
+    """States (n, P) over a control (d,), once for each column of `shifts` (n + d, m): (n + d, m P)."""
+    point = np.vstack([x, np.broadcast_to(u[:, None], (len(u), x.shape[1]))])
+    return np.asarray(point[:, None] + shifts[:, :, None]).reshape(len(point), -1)
