@@ -1,0 +1,113 @@
+"""The options that several commands share, and the parsing of lists."""
+
+import csv
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from cyclopts import Parameter, validators
+
+from sdefit.data.controls import Hold
+from sdefit.data.experiment import Experiment
+from sdefit.data.reading import read
+
+ModelFile: TypeAlias = Annotated[Path, Parameter(help="A file written by `sdefit fit`.")]
+Output: TypeAlias = Annotated[Path, Parameter(name=("--output", "-o"))]
+OptionalOutput: TypeAlias = Annotated[Path | None, Parameter(name=("--output", "-o"))]
+Count: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=1))]
+Seed: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0))]
+Values: TypeAlias = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+"""Text that may start with a minus sign."""
+
+_COLUMNS = Parameter(group="Columns")
+_FILES = Parameter(group="File format")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How to read tables, for a command that has another use for `--control`.
+
+    Parameters
+    ----------
+    time
+        The column of times: numbers or timestamps.
+    state
+        The state's columns, as in x,y.
+    path
+        The column that tells tracked individuals apart.
+    experiment
+        The column that tells experiments apart within a file.
+    snapshots
+        Each row is another individual; nothing is tracked.
+    dt
+        The time between a path's rows, where there is no time column.
+    hold
+        Whether a logged control acts until the next row, or is interpolated.
+    time_unit
+        What timestamps are counted in: milliseconds, seconds, minutes, hours or days.
+    time_format
+        The pattern of timestamps that are not ISO, as in '%d/%m/%Y %H:%M'.
+    header
+        A name for every column, where the file has none.
+    decimal
+        The decimal mark, where the numbers do not show it.
+    encoding
+        The encoding of text files, if not UTF-8.
+    sheet
+        The sheet of a workbook.
+    """
+
+    time: Annotated[str | None, _COLUMNS] = None
+    state: Annotated[str | None, _COLUMNS] = None
+    path: Annotated[str | None, _COLUMNS] = None
+    experiment: Annotated[str | None, _COLUMNS] = None
+    snapshots: Annotated[bool, _COLUMNS] = False
+    dt: Annotated[float | None, _COLUMNS] = None
+    hold: Annotated[Hold, _COLUMNS] = "previous"
+    time_unit: Annotated[str | None, _FILES] = None
+    time_format: Annotated[str | None, _FILES] = None
+    header: Annotated[str | None, _FILES] = None
+    decimal: Annotated[str | None, _FILES] = None
+    encoding: Annotated[str | None, _FILES] = None
+    sheet: Annotated[str | None, _FILES] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments of `sdefit.read` and `sdefit.scan`."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return given | {name: split(given[name]) for name in ("state", "control", "header") if name in given}
+
+    def read(self, files: Any, **overrides: Any) -> list[Experiment]:
+        """Pass `like=model` to take the columns from a model."""
+        return read(files, **self.keywords() | overrides)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Columns(Layout):
+    """How to read tables.
+
+    Parameters
+    ----------
+    control
+        The control's columns, as in u,v.
+    """
+
+    control: Annotated[str | None, _COLUMNS] = None
+
+
+NO_LAYOUT = Layout()
+NO_COLUMNS = Columns()
+
+
+def split(text: str) -> list[str]:
+    """The items of a comma-separated list. Double quotes protect a comma."""
+    return [item.strip() for item in next(csv.reader([text], skipinitialspace=True), [])]
+
+
+def numbers(text: str) -> list[float] | None:
+    """The numbers in a comma-separated list, or None if it is something else, such as a file's name."""
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError:
+        return None

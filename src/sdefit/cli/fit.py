@@ -1,0 +1,81 @@
+"""`sdefit fit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import sdefit
+from sdefit.arrays import Device, device_namespace
+from sdefit.cli.arguments import NO_COLUMNS, Columns, Output
+from sdefit.cli.cluster import executor_at
+from sdefit.cli.outputs import check_output
+from sdefit.cli.terminal import progress, say
+from sdefit.fitting.settings import Constraint, Method, Structure, check_choice
+from sdefit.kernels.radial import KERNELS
+
+_STREAM_ABOVE_ROWS = 10_000_000
+
+
+def fit(
+    files: list[Path],
+    /,
+    *,
+    output: Output,
+    columns: Columns = NO_COLUMNS,
+    method: Method = "auto",
+    diffusion: Structure = "auto",
+    constraint: Constraint = "soft",
+    kernel: str = "gaussian",
+    stream: Annotated[bool | None, Parameter(negative="--no-stream")] = None,
+    scheduler: str | None = None,
+    device: Device = "cpu",
+) -> None:
+    """Learn a model from tables, and save it.
+
+    Parameters
+    ----------
+    files
+        CSV, TSV, Parquet or Excel files, or folders of them. Each is an experiment of its own.
+    output
+        Where to save the model.
+    method
+        By default, transition for tracked paths and weak for snapshots.
+    diffusion
+        The form of the diffusion matrix.
+    constraint
+        How the diffusion is kept positive.
+    kernel
+        gaussian or matern.
+    stream
+        Whether to read tracked paths a piece at a time. The default for large Parquet inputs.
+    scheduler
+        The address of a Dask scheduler. Its workers read the files themselves.
+    device
+        cuda needs an NVIDIA GPU and CuPy.
+    """
+    from sdefit.data.tables.sources import TABLE_FILES, list_sources
+    from sdefit.data.tables.streaming import parquet_rows
+
+    files = list_sources(files)
+    check_output(output, files)
+    if output.suffix.lower() in TABLE_FILES:  # as after `-o *.csv`, where the shell takes the first
+        raise ValueError(f"--output {output} is the name of a table; save the model as, say, model.npz")
+    check_choice("--kernel", kernel, tuple(KERNELS))
+    device_namespace(device)
+    if stream is None:
+        by_steps = not columns.snapshots and method in ("auto", "transition")
+        stream = by_steps and (scheduler is not None or parquet_rows(files) > _STREAM_ABOVE_ROWS)
+    with executor_at(scheduler) as executor, progress("reading"):
+        model = sdefit.fit(
+            sdefit.scan(files, **columns.keywords()) if stream else columns.read(files),
+            method=method,
+            diffusion=diffusion,
+            constraint=constraint,
+            kernel=kernel,
+            executor=executor,
+            device=device,
+        )
+    model.save(output)
+    say(model.summary())
+    say(f"saved to {output}")

@@ -1,0 +1,105 @@
+"""Checking where a command will write before it starts, and writing tables."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.data.controls import OpenLoop
+from sdefit.data.experiment import Experiment, Names
+from sdefit.files import replacing
+from sdefit.kernels.parallel import slices
+from sdefit.progress import announce
+
+if TYPE_CHECKING:
+    import polars as pl
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+_CHUNK_ROWS = 1_000_000
+
+
+class _Rehearsed(Exception):
+    """Ends a trial write before it replaces anything."""
+
+
+def check_output(output: Path, inputs: Iterable[Path], suffixes: tuple[str, ...] = ()) -> None:
+    """Refuse an output that cannot be written, lacks one of `suffixes`, or is among the `inputs`.
+
+    An input that is a folder stands for the files in it.
+    """
+    for given in inputs:
+        for file in given.iterdir() if given.is_dir() else [given]:
+            is_read = file == given or file.suffix.lower() in TABLE_SUFFIXES
+            if is_read and output.exists() and file.exists() and output.samefile(file):
+                raise ValueError(f"--output {output} would overwrite the input {file}; choose another name")
+    if suffixes and output.suffix.lower() not in suffixes:
+        raise ValueError(f"--output {output} must end in {' or '.join(suffixes)}")
+    try:
+        with suppress(_Rehearsed), replacing(output) as scratch:
+            scratch.touch()
+            raise _Rehearsed
+    except OSError as error:
+        raise ValueError(f"cannot write {output}: {error.strerror}; choose another --output") from None
+
+
+def time_column(times: Array, names: Names) -> "pl.Series":
+    """Times under the model's name for them, as timestamps if it was fitted to timestamps."""
+    import polars as pl
+
+    from sdefit.data.tables.timestamps import Clock
+
+    clock = Clock.of(names)
+    return (clock.timestamps(times) if clock else pl.Series(times)).alias(names.time)
+
+
+def write_table(chunks: Iterable["pl.DataFrame"], output: Path) -> None:
+    """Write frames one after another, in the format that the name asks for."""
+    import polars as pl
+
+    with replacing(output) as scratch:
+        if output.suffix.lower() == ".parquet":
+            parts = []
+            for i, chunk in enumerate(chunks):
+                parts.append(scratch.with_name(f"{i}.part"))
+                chunk.write_parquet(parts[-1], compression="uncompressed")
+            pl.scan_parquet(parts, glob=False, hive_partitioning=False).sink_parquet(scratch)
+            return
+        separator = "\t" if output.suffix.lower() == ".tsv" else ","
+        with scratch.open("wb") as file:
+            for i, chunk in enumerate(chunks):
+                chunk.rename(_not_a_formula).write_csv(file, include_header=i == 0, separator=separator)
+
+
+def _not_a_formula(name: str) -> str:
+    return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def path_column(names: Names) -> str:
+    name = "path"
+    while name in map(str.casefold, names.inputs):
+        name += "_id"
+    return name
+
+
+def path_frames(run: Experiment) -> Iterator["pl.DataFrame"]:
+    """Tracked paths under an open-loop control, as `sdefit fit` reads them: a row for each path and time."""
+    import polars as pl
+
+    names, count = run.names, len(run.times)
+    times = time_column(run.times, names)
+    for part in slices(len(run.states), _CHUNK_ROWS // count):
+        announce("writing", part.start / len(run.states))
+        states, control = run.states[part], run.control.for_paths(part)
+        assert isinstance(control, OpenLoop)
+        controls = np.broadcast_to(control.series(run.times), (len(states), count, run.n_controls))
+        yield pl.DataFrame(
+            {
+                path_column(names): np.repeat(np.arange(part.start, part.stop), count),
+                names.time: times.gather(np.tile(np.arange(count), len(states))),
+                **{name: states[:, :, i].ravel() for i, name in enumerate(names.state)},
+                **{name: controls[:, :, i].ravel() for i, name in enumerate(names.control)},
+            }
+        )
