@@ -5,3 +5,5 @@ MAX_CONTROLS = 24
 MAX_CENTRES = 3000
 MAX_SIMULATED_VALUES = 500_000_000  # 4 GB of output
 MAX_INNER_STEPS = 100_000  # between two output times
+MAX_DENSITY_TIMES = 1000  # in one experiment: the work grows with their cube
+MAX_MATCHING_POINTS = 2_000_000

@@ -145,7 +145,7 @@ def _follow(t: Array, x: Array, u: Array) -> Array:
 
 
 def _steer(t: Array, x: Array, u: Array) -> Array:
-    return 2 * np.hstack([np.cos(u), np.sin(u)])
+    return np.hstack([2 * np.cos(u), 2 * np.sin(u)])
 
 
 def _turn(t: Array, x: Array, u: Array) -> Array:
@@ -160,7 +160,7 @@ def _exponentials(t: Array, x: Array) -> list[Array]:
 
 def _exponential_drift(t: Array, x: Array, u: Array) -> Array:
     first, second, third = _exponentials(t, x)
-    return 10 * np.column_stack([first - third, second + third])
+    return np.column_stack([10 * (first - third), 10 * (second + third)])
 
 
 def _exponential_diffusion(t: Array, x: Array, u: Array) -> Array:

@@ -1,0 +1,70 @@
+"""`fit_strong`: estimate each experiment's density, then match the Fokker-Planck equation at points."""
+
+import math
+import warnings
+from functools import partial
+
+from sdefit.data.experiment import Experiment
+from sdefit.fitting.settings import Settings
+from sdefit.fitting.strong.bandwidths import choose_bandwidths
+from sdefit.fitting.strong.matching import Candidate, Matching
+from sdefit.fitting.strong.options import StrongOptions
+from sdefit.fitting.strong.points import Points
+from sdefit.fitting.strong.rows import strong_equations
+from sdefit.fitting.strong.selection import Search
+from sdefit.fitting.strong.trials import Trials
+from sdefit.kernels.parallel import Executor, serial_blas
+from sdefit.model.learned import LearnedSDE
+from sdefit.progress import announce
+
+_MISSES_THE_CLOUD = 1.0  # law distance
+
+
+def fit_strong(
+    runs: list[Experiment], settings: Settings, options: StrongOptions, *, executor: Executor | None = None
+) -> LearnedSDE:
+    """The paper's estimator. With all of `record.settings` pinned, there is no search."""
+    if settings.sensor_noise is not None:
+        raise ValueError('method="strong" does not model sensor_noise; leave it out, or use method="auto"')
+    if settings.constraint == "hard":
+        raise ValueError('method="strong" has only the soft constraint; pass constraint="soft"')
+    scales = settings.scales_for(runs[0].names)
+    with serial_blas():
+        announce("estimating densities")
+        matching = Matching(runs, settings, options, executor)
+        bandwidths = choose_bandwidths(matching.clouds, options)
+        if scales is not None and settings.ridge and settings.diffusion != "auto" and options.bandwidth:
+            candidate = Candidate(
+                bandwidths, tuple(scales.tolist()), settings.diffusion, float(settings.ridge)
+            )
+            return _solve(matching, candidate, matching.points(bandwidths))
+        trials = Trials(matching)
+        search = Search(trials, options, bandwidths)
+        # The search judged fits to part of the data, so the fit to all of it is checked too.
+        checked = []
+        for candidate in search.ranking():
+            model = _solve(matching, candidate, trials.points(candidate.bandwidths))
+            checked.append((trials.training_error(model), model))
+            if checked[-1][0] < min(2 * search.errors[candidate], _MISSES_THE_CLOUD):
+                break
+    error, model = min(checked, key=lambda pair: pair[0])
+    if not math.isfinite(error):
+        raise ValueError(
+            'every model that method="strong" found diverges on the training experiments; '
+            'pin fewer hyperparameters, or use method="auto"'
+        )
+    if error > _MISSES_THE_CLOUD:
+        warnings.warn(
+            f"the best strong-form fit misses its own training data by {error:.2g} standard deviations; "
+            'method="auto" is more reliable',
+            stacklevel=3,
+        )
+    return model
+
+
+def _solve(matching: Matching, candidate: Candidate, points: list[Points]) -> LearnedSDE:
+    announce("matching the Fokker-Planck equation")
+    equations_for = partial(strong_equations, points=points, executor=matching.executor)
+    unknowns = matching.unknowns(candidate.length_scales, candidate.diffusion)
+    weights = matching.solve_softly(candidate, unknowns, equations_for(unknowns.layout))
+    return matching.model(candidate, unknowns, weights)

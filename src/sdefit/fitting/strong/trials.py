@@ -1,0 +1,131 @@
+"""The two ways to judge a candidate: its held-out residual, which is cheap, and its held-out forecasts."""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from sdefit.arrays import Array
+from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.strong.bandwidths import evenly
+from sdefit.fitting.strong.frame import Clouds
+from sdefit.fitting.strong.matching import Candidate, Matching, Unknowns
+from sdefit.fitting.strong.points import Points
+from sdefit.fitting.strong.rows import strong_equations
+from sdefit.fitting.strong.smoothing import Bandwidths
+from sdefit.kernels.domain import TIME
+from sdefit.model.distance import law_distance
+from sdefit.model.learned import LearnedSDE
+from sdefit.model.stepping import Batch, DivergenceError, integrate
+
+_FOLDS, _FEWEST_TO_HOLD_OUT = 3, 5
+_TIME_BLOCKS = 50  # with few experiments, stretches of time are held out instead
+_FORECASTS, _PATHS, _MOST_PATHS = 6, 1800, 800
+_COMPARED_TIMES, _COMPARED_INDIVIDUALS, _FEWEST_STEPS = 12, 1000, 50
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """One experiment, as a test of any model: always with the same start and the same noise."""
+
+    clouds: Clouds
+    start: Array
+    times: Array
+    stops: Array
+    observed: list[Array]
+
+    @classmethod
+    def of(cls, clouds: Clouds, n_paths: int) -> "Forecast":
+        rng = np.random.default_rng(0)
+        rows = np.unique(np.linspace(0, len(clouds.times) - 1, 1 + _COMPARED_TIMES).round().astype(int))
+        first, *observed = (rng.permutation(clouds.states[row])[:_COMPARED_INDIVIDUALS] for row in rows)
+        times = clouds.times[rows]
+        stops = np.union1d(times, clouds.run.control.breaks(clouds.times))
+        return cls(clouds, first[np.arange(n_paths) % len(first)], times, stops, observed)
+
+    def error(self, model: LearnedSDE) -> float:
+        """The law distance from the snapshots, or infinity if the model diverges."""
+        step = 1.001 * min(np.median(np.diff(self.clouds.times)), np.ptp(self.times) / _FEWEST_STEPS)
+        batch = Batch(model, self.start, self.clouds.run.control, np.random.SeedSequence(0))
+        try:
+            paths = integrate(batch, times=self.times, stops=self.stops, step=float(step), device="cpu")
+        except DivergenceError:
+            return np.inf
+        return law_distance(self.observed, list(paths.swapaxes(0, 1)[1:]))
+
+
+class Trials:
+    def __init__(self, matching: Matching) -> None:
+        self.matching = matching
+        count = len(matching.clouds)
+        self.holds_out_experiments = count >= _FEWEST_TO_HOLD_OUT
+        tested = evenly(range(count), _FORECASTS)
+        n_paths = min(_PATHS // len(tested), _MOST_PATHS)
+        self.forecasts = {i: Forecast.of(matching.clouds[i], n_paths) for i in tested}
+        order = [*tested, *(i for i in range(count) if i not in tested)]
+        self.fold_of = np.argsort(order) % _FOLDS
+        self.points = cache(matching.points)
+        self._folds = lru_cache(4)(self._build_folds)
+
+    def residuals(self, candidate: Candidate, ridges: list[float]) -> Array:
+        """The held-out squared residual for each ridge, up to a constant that the density fixes."""
+        unknowns, folds = self._folds(candidate.bandwidths, candidate.length_scales, candidate.diffusion)
+        reduced, totals = [fold.in_terms_of(unknowns.prior) for fold in folds], np.zeros(len(ridges))
+        for k, held in enumerate(reduced):
+            rest = _without(reduced, k)
+            for i, ridge in enumerate(ridges):
+                try:
+                    factor = cho_factor(
+                        rest.gram + rest.count * ridge * np.eye(len(rest.gram)), check_finite=False
+                    )
+                except np.linalg.LinAlgError:  # the ridge is below the rounding error
+                    totals[i] = np.inf
+                    continue
+                v = cho_solve(factor, rest.moment, check_finite=False)
+                totals[i] += v @ (held.gram @ v - 2 * held.moment)
+        return totals
+
+    def forecast_error(self, candidate: Candidate, to_beat: float = np.inf) -> float:
+        """The mean law distance. It is infinite once it is sure to exceed `to_beat`.
+
+        With enough experiments, each is forecast by a model that has not seen it.
+        """
+        unknowns, folds = self._folds(candidate.bandwidths, candidate.length_scales, candidate.diffusion)
+
+        @cache
+        def model(left_out: int | None) -> LearnedSDE:
+            weights = self.matching.solve_softly(candidate, unknowns, _without(folds, left_out))
+            return self.matching.model(candidate, unknowns, weights)
+
+        error = 0.0
+        for i, forecast in self.forecasts.items():
+            fold = int(self.fold_of[i]) if self.holds_out_experiments else None
+            error += forecast.error(model(fold)) / len(self.forecasts)
+            if error >= to_beat:
+                return np.inf
+        return error
+
+    def training_error(self, model: LearnedSDE) -> float:
+        return float(np.mean([forecast.error(model) for forecast in self.forecasts.values()]))
+
+    def _build_folds(
+        self, bandwidths: Bandwidths, length_scales: tuple[float, ...], diffusion: str
+    ) -> tuple[Unknowns, list[NormalEquations]]:
+        unknowns = self.matching.unknowns(length_scales, diffusion)
+        folds = self._split(self.points(bandwidths))
+        return unknowns, [strong_equations(unknowns.layout, fold, self.matching.executor) for fold in folds]
+
+    def _split(self, points: list[Points]) -> list[list[Points]]:
+        if self.holds_out_experiments:
+            return [[points[i] for i in np.flatnonzero(self.fold_of == k)] for k in range(_FOLDS)]
+        ranks = [np.unique(part.z[TIME], return_inverse=True)[1] for part in points]
+        blocks = [rank // -(-(rank.max(initial=0) + 1) // _TIME_BLOCKS) for rank in ranks]
+        return [
+            [part[b % _FOLDS == k] for part, b in zip(points, blocks, strict=True)] for k in range(_FOLDS)
+        ]
+
+
+def _without(folds: list[NormalEquations], left_out: int | None) -> NormalEquations:
+    first, *others = (fold for k, fold in enumerate(folds) if k != left_out)
+    return sum(others, first)
