@@ -102,3 +102,10 @@ def test_bad_arguments_are_named():
         estimate_density(skewed(), bandwidth=2)
     with pytest.raises(ValueError, match="one Experiment"):
         estimate_density([skewed()])
+
+
+def test_sampling_noise_does_not_swamp_the_time_derivative():
+    rng, times = np.random.default_rng(0), np.linspace(0, 4, 81)
+    p = estimate_density(Experiment.from_snapshots(times, [rng.normal(t, 1, 300) for t in times]))
+    t = np.linspace(0.5, 3.5, 30)
+    np.testing.assert_allclose(p.time_derivative(t, t + 1), np.exp(-0.5) / np.sqrt(2 * np.pi), rtol=0.15)

@@ -1,6 +1,6 @@
 """The paper's first step: a smooth estimate of an experiment's density, with its derivatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from sdefit.fitting.strong.bandwidths import choose_bandwidths
 from sdefit.fitting.strong.frame import Clouds
 from sdefit.fitting.strong.options import FrameKind, StrongOptions
 from sdefit.fitting.strong.smoothing import Bandwidths, TimeWeights, kernel_centres, smooth
+from sdefit.fitting.strong.steadying import steady
 from sdefit.kernels.parallel import map_blocks, serial_blas, slices
 
 _BLOCK = 2048
@@ -155,4 +156,6 @@ def estimate_density(
     options = StrongOptions(frame, bandwidth, time_bandwidth, time_ridge)
     with serial_blas():
         clouds = Clouds.of(run, moving=options.moving)
+        if options.moving:
+            clouds = replace(clouds, frame=steady(clouds.frame, clouds.sizes))
         return DensityEstimate(clouds, choose_bandwidths([clouds], options))

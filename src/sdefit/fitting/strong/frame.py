@@ -76,13 +76,7 @@ class Clouds:
         means = np.array([np.ones(len(cloud)) @ cloud / len(cloud) for cloud in states])
         whiteners = np.linalg.inv(roots)
         shapes = [(cloud - m) @ w.T for cloud, m, w in zip(states, means, whiteners, strict=True)]
-        pivots, sizes = np.einsum("lii->li", roots), np.array([[len(cloud)] for cloud in states])
-        smoother = _Smoother(times)
-        shear = roots / pivots[:, None]
-        for i, j in zip(*np.tril_indices(n, -1), strict=True):
-            shear[:, [i], j] = smoother(shear[:, [i], j], (pivots[:, [i]] / pivots[:, [j]]) ** 2 / sizes)
-        axes = shear * np.exp(smoother(np.log(pivots), 0.5 / sizes))[:, None]  # stays invertible
-        frame = Frame(times, smoother(means, widths**2 / sizes), axes @ axes.swapaxes(1, 2))
+        frame = Frame(times, means, roots @ roots.swapaxes(1, 2))
         return cls(run, moving, frame, states, shapes, widths)
 
     @property
@@ -132,25 +126,3 @@ def _root(cloud: Array) -> Array | None:
     except np.linalg.LinAlgError:
         return None
     return root if (np.diag(root) ** 2 > 1e-10 * np.diag(covariance)).all() else None
-
-
-class _Smoother:
-    """Penalises curvature in time, by as much as Mallows' Cp allows for the sampling noise."""
-
-    def __init__(self, times: Array) -> None:
-        steps = np.diff(times)[:, None] / np.ptp(times)
-        bends = np.diff(np.diff(np.eye(len(times)), axis=0) / steps, axis=0) / np.sqrt(steps[1:] + steps[:-1])
-        roughness, self.modes = np.linalg.eigh(bends.T @ bends)
-        roughness = np.maximum(roughness, 1e-14 * roughness[-1])
-        roughness[:2] = 0  # straight lines
-        penalties = np.geomspace(0.01 / roughness[-1], 100 / roughness[2], 60)
-        self.gains = 1 / (1 + np.outer(penalties, roughness))
-
-    def __call__(self, values: Array, variances: Array) -> Array:
-        """Smooth each column of `values` (M, k), whose entries have sampling `variances`."""
-        level = values.mean(0)
-        amplitudes = self.modes.T @ (values - level)
-        # Where the same individuals are seen again, the noise is smoother than their number suggests.
-        noise = np.minimum(1 / np.mean(1 / variances, 0), np.mean(amplitudes[len(values) // 2 :] ** 2, 0))
-        risk = (1 - self.gains) ** 2 @ amplitudes**2 + 2 * np.outer(self.gains.sum(1), noise)
-        return np.asarray(level + self.modes @ (self.gains[risk.argmin(0)].T * amplitudes))

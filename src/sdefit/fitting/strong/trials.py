@@ -21,7 +21,7 @@ from sdefit.model.stepping import Batch, DivergenceError, integrate
 
 _FOLDS, _FEWEST_TO_HOLD_OUT = 3, 5
 _TIME_BLOCKS = 50  # with few experiments, stretches of time are held out instead
-_FORECASTS, _PATHS, _MOST_PATHS = 6, 1800, 800
+_FORECASTS, _PATHS = 6, 1800  # experiments, and the paths that they share
 _COMPARED_TIMES, _COMPARED_INDIVIDUALS, _FEWEST_STEPS = 12, 1000, 50
 
 
@@ -61,7 +61,7 @@ class Trials:
         count = len(matching.clouds)
         self.holds_out_experiments = count >= _FEWEST_TO_HOLD_OUT
         tested = evenly(range(count), _FORECASTS)
-        n_paths = min(_PATHS // len(tested), _MOST_PATHS)
+        n_paths = _PATHS // len(tested)
         self.forecasts = {i: Forecast.of(matching.clouds[i], n_paths) for i in tested}
         order = [*tested, *(i for i in range(count) if i not in tested)]
         self.fold_of = np.argsort(order) % _FOLDS
