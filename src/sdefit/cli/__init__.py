@@ -23,6 +23,7 @@ app = App(
 app.command("sdefit.cli.fit:fit", help="Learn a model from tables, and save it.")
 app.command("sdefit.cli.simulate:simulate", help="Forecast paths from a saved model.")
 app.command("sdefit.cli.score:score", help="Measure a model's forecasts against held-out tables.")
+app.command("sdefit.cli.plan:plan", help="Find the control that best reaches a target, allowing for risk.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

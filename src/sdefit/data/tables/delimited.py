@@ -22,14 +22,8 @@ def open_delimited(file: Path, options: Options) -> Table:
     text = _text(file, options)
     head = text[: 1 << 21].split("\n", HEAD_ROWS)[:HEAD_ROWS]
     separator, header = _layout(head, options)
-    width, first_line = len(header.titles), header.first_row
-    body = text[sum(len(line) + 1 for line in head[:first_line]) :].rstrip("\n ")
-    del text
-    if width > 1:  # with one column, an empty line is an empty cell
-        body = re.sub(f"\n{_NOT_A_ROW}(?=\n)", "", f"\n{body}\n")[1:]
-    if separator == " ":
-        body = re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+", "", body))
-    data = body.encode()
+    width = len(header.titles)
+    data = _body(text, sum(len(line) + 1 for line in head[: header.first_row]), separator, width).encode()
     place = Place(str(file), partial(_describe_row, file, options, separator, header))
 
     def fetch(positions: Sequence[int], limit: int | None) -> list[pl.Series]:
@@ -67,6 +61,21 @@ def _text(file: Path, options: Options) -> str:
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text
+
+
+def _body(text: str, start: int, separator: str, width: int) -> str:
+    """The rows from `start`, without blank lines, comments, or the empty rows that end a spreadsheet."""
+    if width > 1 and (blank := re.compile(f"(?:{_NOT_A_ROW}\n)+").match(text, start)):
+        start = blank.end()
+    end = len(text)
+    while end > start and text[end - 1] in f"\n {separator}":
+        end -= 1
+    body = text[start:end]
+    if width > 1:  # with one column, an empty line is an empty cell
+        body = re.sub(f"\n{_NOT_A_ROW}$", "", body, flags=re.MULTILINE)
+    if separator == " ":
+        body = re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+", "", body))
+    return body
 
 
 def _layout(head: list[str], options: Options) -> tuple[str, Header]:

@@ -28,7 +28,9 @@ def open_parquet(file: Path, rows: range | None = None) -> Table:
 def open_dataframe(source: Any, name: str) -> Table:
     place = Place(name, lambda row: f"row {row} (counting from 0)")
     if isinstance(source, Mapping | pl.DataFrame | pl.LazyFrame):
-        return _lazy_table(place, pl.LazyFrame(source) if isinstance(source, Mapping) else source.lazy())
+        return _lazy_table(
+            place, pl.LazyFrame(source, strict=False) if isinstance(source, Mapping) else source.lazy()
+        )
     frame = nw.from_native(source, pass_through=True)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     if not isinstance(frame, nw.DataFrame):

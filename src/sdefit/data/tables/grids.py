@@ -39,7 +39,11 @@ def share_grids(time: Array, first: Array, run: Array) -> Grids:
     lengths = np.diff(first, append=len(time))
     group = _codes(run)
     if group[-1] == len(first) - 1:
-        return Grids(group, time, np.append(first, len(time)), np.arange(len(time)))
+        return Grids(group, time.copy(), np.append(first, len(time)), np.arange(len(time)))
+    width = int(lengths[0])
+    if (lengths == width).all() and (time.reshape(-1, width) == time[:width]).all():  # the usual case
+        slot = (width * group[:, None] + np.arange(width)).ravel()
+        return Grids(group, np.tile(time[:width], group[-1] + 1), width * np.arange(group[-1] + 2), slot)
     ranks = pl.Series(time).rank("dense").to_numpy()
     grids = _united(group, time, ranks, lengths)
     for exact in (False, True):
