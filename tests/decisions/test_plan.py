@@ -57,8 +57,8 @@ def test_more_weight_on_risk_lowers_the_true_cvar_past_an_obstacle():
     truth, times = CONTROLLED_DUBINS.sde, np.linspace(0, 5, 21)
     model = sdefit.fit(training(truth, np.linspace(0, 5, 51), 2, 1.5, rng=0, count=24))
     costs = {
-        "loss": lambda x: np.hypot(x[:, 0] - 9, x[:, 1]),
-        "running_cost": lambda t, x, u: 10 * np.exp(-squares(x - [4.5, 0]) / 0.5),
+        "loss": lambda x: np.hypot(x[:, 0] - 10, x[:, 1]),
+        "running_cost": lambda t, x, u: 10 * np.exp(-squares(x - [5, 0]) / 0.5),
     }
     plans = [
         sdefit.plan(model, [0, 0], times, bounds=(-1.4, 1.4), risk_weight=weight, rng=0, **costs)
@@ -95,6 +95,15 @@ def test_the_adjoint_matches_finite_differences(risk):
     nudges = 1e-5 * np.eye(4).reshape(4, 2, 2)
     expected = [(rollout.value(controls + h) - rollout.value(controls - h)) / 2e-5 for h in nudges]
     assert_allclose(rollout.value_and_gradient(controls)[1].ravel(), expected, atol=0.015)
+
+
+def test_a_sample_of_the_paths_gives_nearly_the_same_gradient(monkeypatch):
+    problem = Problem(random_model(), squares, effort, np.full(1, -2.0), np.full(1, 2.0), "cvar", 1, 0.05)
+    rng, controls = np.random.default_rng(0), np.array([[1.0], [-1.5]])
+    rollout = Rollout(problem, np.zeros((1000, 2)), np.array([1, 1.5, 2]), 0.2, rng)
+    expected = rollout.value_and_gradient(controls)[1]
+    monkeypatch.setattr("sdefit.decisions.rollout._GRADIENT_WORK", 1000)
+    assert_allclose(rollout.value_and_gradient(controls)[1], expected, rtol=0.05)
 
 
 def test_a_loss_that_jumps():

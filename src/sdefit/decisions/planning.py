@@ -17,7 +17,6 @@ from sdefit.decisions.assessment import (
     RunningCost,
     assess,
     checked_horizon,
-    standard_error,
 )
 from sdefit.decisions.measures import MEASURES, RiskName, check_tail
 from sdefit.decisions.reach import as_bounds, beyond_data
@@ -28,8 +27,8 @@ from sdefit.model.stepping import Batch, DivergenceError, natural_step
 from sdefit.progress import announce
 
 _ROUGH_PIECES, _MOST_PIECES = 10, 100
-_CANDIDATES, _CONTENDERS = 32, 4
-_PATHS_IN_TAIL = 50
+_CANDIDATES, _CONTENDERS = 32, 3
+_PATHS_IN_TAIL = 100
 _LONGER_STEPS = 2.5  # than the simulator's: an optimum is far less sensitive than the objective's value
 
 
@@ -90,7 +89,7 @@ def plan(
     risk : "cvar", "value_at_risk" or "variance"
     tail : the share of worst outcomes that the value at risk and the CVaR are about
     n_paths : int, optional
-        The paths that the search uses: by default 1,000, or up to 10,000 to put 50 in the tail.
+        The paths that the search uses: by default 2,000, or up to 10,000 to put 100 in the tail.
     """
     grid, generator = checked_horizon(times, loss, running_cost), np.random.default_rng(rng)
     check_tail(tail)
@@ -98,7 +97,7 @@ def plan(
         raise ValueError(f"risk must be one of {', '.join(map(repr, MEASURES))}, not {risk!r}")
     if not 0 <= risk_weight < np.inf:
         raise ValueError(f"risk_weight must be zero or positive, and finite, not {risk_weight}")
-    count = int(np.clip(_PATHS_IN_TAIL / tail, 1000, 10_000)) if n_paths is None else n_paths
+    count = int(np.clip(_PATHS_IN_TAIL / tail, 2000, 10_000)) if n_paths is None else n_paths
     if not isinstance(count, numbers.Integral) or count < 2:
         raise ValueError(f"n_paths must be a whole number of at least 2, not {count!r}")
     problem = Problem(model, loss, running_cost, *as_bounds(bounds, model), risk, risk_weight, tail)
@@ -120,10 +119,9 @@ def plan(
         warn=False,
     )
     value = fresh.mean.value + risk_weight * getattr(fresh, risk).value
-    error = standard_error(problem.objective(fresh.costs)[1](fresh.costs), len(fresh.costs))
     findings = beyond_data(model, fresh.forecast)
     warn_outside(findings, "the plan")
-    return Plan(control, Estimate(value, error), fresh, tuple(findings))
+    return Plan(control, Estimate(value, problem.error(fresh.costs)), fresh, tuple(findings))
 
 
 def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Generator) -> Sampled:
@@ -134,7 +132,7 @@ def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Genera
         return Rollout(problem, paths, knots, _step(problem.model, paths[:64], guess), rng)
 
     middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
-    rough = rollout(_ROUGH_PIECES, starts[: max(len(starts) // 4, 64)], middle)
+    rough = rollout(_ROUGH_PIECES, starts[: max(len(starts) // 6, 64)], middle)
     candidates = sorted(_candidates(problem, rough.knots, rng), key=rough.value)
     contenders = []
     for i, candidate in enumerate(candidates[:_CONTENDERS]):
@@ -165,7 +163,10 @@ def _candidates(problem: Problem, knots: Array, rng: np.random.Generator) -> Arr
 
 
 def _descend(rollout: Rollout, start: Array, evaluations: int) -> Array:
-    """The best controls that L-BFGS-B meets, in units in which its first step is a modest one."""
+    """The best controls that L-BFGS-B meets, in units in which its first step is a modest one.
+
+    It stops once its gains are lost in the objective's own sampling error.
+    """
     from scipy.optimize import minimize
 
     low, high = rollout.problem.low, rollout.problem.high
@@ -176,7 +177,7 @@ def _descend(rollout: Rollout, start: Array, evaluations: int) -> Array:
     size = 10 * float(np.linalg.norm(slope * unit))
     if not 0 < size < np.inf:
         return start
-    best, history = start, [first]
+    best, history, blur = start, [first], rollout.error(start)
 
     def scaled(point: Array) -> tuple[float, Array]:
         nonlocal best
@@ -185,10 +186,8 @@ def _descend(rollout: Rollout, start: Array, evaluations: int) -> Array:
         if value < history[-1]:
             best = controls
         history.append(min(value, history[-1]))
-        stalled = len(history) > 10 and history[-7] - history[-1] < 1e-4 * min(
-            abs(value), first - history[-1]
-        )
-        if stalled or len(history) > evaluations:
+        worthwhile = max(blur / 20, 1e-4 * min(abs(history[-1]), first - history[-1]))
+        if len(history) > evaluations or (len(history) > 5 and history[-5] - history[-1] < worthwhile):
             raise StopIteration
         return min((value - first) / size, 1e3), (gradient * unit).ravel() / size
 

@@ -11,14 +11,15 @@ from functools import partial
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.decisions.assessment import Loss, RunningCost, per_path, subdivide
-from sdefit.decisions.measures import MEASURES, Influence, Measured
+from sdefit.decisions.assessment import Loss, RunningCost, per_path, standard_error, subdivide
+from sdefit.decisions.measures import MEASURES, Influence, Measured, threshold
 from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.sde import SDE
 from sdefit.model.stepping import Scheme
 
 _NUDGE = 1e-6  # of an input's range
 _COST_NUDGE = 0.1  # of the paths' spread: wide enough to feel a cost that jumps, such as a collision
+_GRADIENT_WORK = 200_000  # path steps in a gradient, above which it follows a sample of the paths
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,9 @@ class Problem:
             slope = 1 + weight * (self.risk != "variance")
             return mean + weight * risk, lambda values: slope * values
         return mean + weight * risk, lambda values: values + weight * influence(values)
+
+    def error(self, costs: Array) -> float:
+        return standard_error(self.objective(costs)[1](costs), len(costs))
 
 
 class Rollout:
@@ -66,6 +70,11 @@ class Rollout:
         costs = self._forward(controls)[1]
         return np.inf if costs is None else self.problem.objective(costs)[0]
 
+    def error(self, controls: Array) -> float:
+        """The sampling error of `value`."""
+        costs = self._forward(controls)[1]
+        return np.inf if costs is None else self.problem.error(costs)
+
     def value_and_gradient(self, controls: Array) -> tuple[float, Array]:
         states, costs = self._forward(controls)
         gradient = np.zeros_like(controls)
@@ -75,6 +84,8 @@ class Rollout:
         n, reach = len(self.start), self.problem.high - self.problem.low
         ranges = np.concatenate([np.ptp(states, axis=(0, 2)) + 1e-4 * np.abs(states).max((0, 2)), reach])
         nudges = _NUDGE * np.where(ranges > 0, ranges, 1)
+        paths, weights = self._sample(costs, len(nudges))
+        states, costs = states[:, :, paths], costs[paths]
         slopes = partial(self._cost_slopes, nudges, costs, influence)
 
         # Rows: the objective's slope in each path's state, then in its control during one step.
@@ -86,13 +97,23 @@ class Rollout:
             u = controls[self.pieces[k]]
             if running:
                 adjoint += slopes(partial(self._step_cost, k, k + 1), states[k + 1], u)
-            direct = adjoint[n:].mean(1)
-            adjoint = np.einsum("ijp,ip->jp", self._jacobian(k, states[k : k + 2], u, nudges), adjoint[:n])
+            direct = adjoint[n:] @ weights
+            jacobian = self._jacobian(k, states[k : k + 2], u, self.noise[k][:, :, paths], nudges)
+            adjoint = np.einsum("ijp,ip->jp", jacobian, adjoint[:n])
             if running:
                 adjoint += slopes(partial(self._step_cost, k, k), states[k], u)
-            gradient[self.pieces[k]] += direct + adjoint[n:].mean(1)
+            gradient[self.pieces[k]] += direct + adjoint[n:] @ weights
             adjoint[n:] = 0
         return value, np.nan_to_num(gradient, posinf=0, neginf=0)
+
+    def _sample(self, costs: Array, n_inputs: int) -> tuple[Array, Array]:
+        """The paths that a gradient follows, and their weights: all of the tail, and some of the rest."""
+        pairs = len(costs) // 2
+        stride = min(1 + len(costs) * len(self.pieces) * n_inputs // _GRADIENT_WORK, max(pairs // 100, 1))
+        sampled = np.tile(np.arange(pairs) % stride == 0, 2)
+        in_tail = self.problem.risk_weight * (costs > threshold(costs, 1.5 * self.problem.tail)) > 0
+        weights = np.where(in_tail, 1, sampled / sampled.mean()) / len(costs)
+        return np.flatnonzero(weights), weights[weights > 0]
 
     def _forward(self, controls: Array) -> tuple[Array, Array | None]:
         """States (steps + 1, n, P), and each path's cost unless one is not finite."""
@@ -123,13 +144,13 @@ class Rollout:
         rate = self.problem.running_cost(self.times[end], x.T.copy(), np.broadcast_to(u.T, (count, len(u))))
         return per_path(rate, count, "running_cost") * float(self.times[k + 1] - self.times[k]) / 2
 
-    def _jacobian(self, k: int, ends: Array, u: Array, nudges: Array) -> Array:
+    def _jacobian(self, k: int, ends: Array, u: Array, noise: Array, nudges: Array) -> Array:
         """Derivatives (n, n + d, P) of the state after step `k` in the state before it and the control."""
         n, count = ends[0].shape
         inward = np.where(u > (self.problem.low + self.problem.high) / 2, -1, 1)
         shifts = nudges * np.concatenate([np.ones(n), inward])
         moved = _shifted(ends[0], u, np.diag(shifts))
-        after = self._step(k, moved[:n], moved[n:], np.tile(self.noise[k], len(shifts)))
+        after = self._step(k, moved[:n], moved[n:], np.tile(noise, len(shifts)))
         return np.asarray((after.reshape(n, -1, count) - ends[1][:, None]) / shifts[:, None])
 
     def _cost_slopes(

@@ -14,7 +14,8 @@ from sdefit.kernels.radial import exponent_matrix
 
 DensityFunction: TypeAlias = Callable[[float, Array], ArrayLike]
 
-_HELD_OUT = 500
+_HELD_OUT = 1000
+_MOST_HALVINGS = 8
 _NODES = 512  # for each part of the quadrature
 
 
@@ -45,12 +46,18 @@ class _Smoothed:
         whitened = np.linalg.solve(factor, (cloud - mean).T).T
         held = np.arange(count) % max(count // _HELD_OUT, 4) == 0
 
-        widths = np.unique(np.minimum(count ** (-1 / (n + 4)) * 2.0 ** np.arange(-4, 3), 1.0))
-        fits = np.log([_mixture(whitened[~held], width, whitened[held]) + 1e-3 / 4**n for width in widths])
-        # The widest kernel whose held-out likelihood is within two standard errors of the best.
-        shortfall = fits[fits.sum(1).argmax()] - fits
-        close = shortfall.mean(1) <= 2 * shortfall.std(1) / np.sqrt(held.sum())
-        return cls(mean, factor, whitened, float(widths[close].max()))
+        def fit(width: float) -> Array:
+            return np.log(_mixture(whitened[~held], width, whitened[held]) + 1e-3 / 4**n)
+
+        # Narrow the kernel while the held-out likelihood gains more than two standard errors.
+        width = min(4 * count ** (-1 / (n + 4)), 1.0)
+        current = fit(width)
+        for _ in range(_MOST_HALVINGS):
+            gain = fit(width / 2) - current
+            if gain.mean() <= 2 * gain.std() / np.sqrt(len(gain)):
+                break
+            width, current = width / 2, current + gain
+        return cls(mean, factor, whitened, width)
 
     def __call__(self, x: Array) -> Array:
         y = np.linalg.solve(self.factor, (x - self.mean).T).T

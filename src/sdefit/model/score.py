@@ -12,6 +12,7 @@ from sdefit.model.distance import law_distance
 from sdefit.model.forecast import CLOUD, launches, simulate_readings
 from sdefit.model.stepping import DivergenceError
 from sdefit.progress import announce
+from sdefit.text import aligned
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE
@@ -68,10 +69,8 @@ class Score:
         rows = self.table()
         if len(rows) > _PRINTED_ROWS + 3:
             rows[_PRINTED_ROWS + 1 : -1] = [["..."] + [""] * (len(rows[0]) - 1)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         legend = "In brackets: what sampling and noise alone would give if the model were exact."
-        return "\n".join([*lines, legend, *self.notes[:5], *["..."] * (len(self.notes) > 5)])
+        return "\n".join([aligned(rows), legend, *self.notes[:5], *["..."] * (len(self.notes) > 5)])
 
 
 @dataclass(frozen=True, eq=False)
