@@ -62,6 +62,7 @@ def test_no_header(read):
     assert_clean(read(body, time=0, state="column_2", control=[2]))
     assert_clean(read("A title\n" + body, header=["t", "x", "u"], time="t", state="x", control="u"))
     assert_clean(read(CLEAN, time=0, state=1, control=2))
+    assert_clean(read(body.replace("\n", ",a;b c\n"), time=0, state=1, control=np.array([2])))
 
 
 def test_empty_rows_keep_their_time_step(read):
@@ -102,6 +103,7 @@ def test_options_settle_what_the_file_leaves_open(read):
         ("t,x,u\n01/02/2024,1,0\n", "--time-format"),
         ("t,x,u\n2024-01-01 00:00,1,0\n2024-01-01 01:00Z,1,0\n", "line 3.*time zone"),
         ("t,x,u\n2024-02-28,1,0\n2024-02-30,1,0\n", "line 3.*not a timestamp"),
+        ('t,x,u,note\n0,1,0,"open\n1,2,0,\n', "line 2: a quote is not closed"),
         ("t,x,x,u\n0,1,2,0\n", "column_2 or column_3"),
         ("t,x (mm),u\n0,1,0\n", r"closest is 'x \(mm\)'"),
         ("0,1,0\n1,2,0\n", "'column_1', 'column_2', 'column_3'.*--header"),

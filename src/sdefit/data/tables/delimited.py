@@ -10,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
-from sdefit.data.tables.header import HEAD_ROWS, Header, find_header
+from sdefit.data.tables.header import HEAD_ROWS, Header, find_header, is_data
 from sdefit.data.tables.options import Options, option
 from sdefit.data.tables.table import Place, Table
 
@@ -25,6 +25,11 @@ def open_delimited(file: Path, options: Options) -> Table:
     width = len(header.titles)
     data = _body(text, sum(len(line) + 1 for line in head[: header.first_row]), separator, width).encode()
     place = Place(str(file), partial(_describe_row, file, options, separator, header))
+    if data.count(b'"') % 2:  # every row after it would become part of one cell
+        line = max(i for i, line in enumerate(text.split("\n"), 1) if line.count('"') % 2)
+        raise ValueError(
+            f'{file}, line {line}: a quote is not closed; remove it, or write it as "" in quotes'
+        )
 
     def fetch(positions: Sequence[int], limit: int | None) -> list[pl.Series]:
         schema = {str(i): pl.String for i in range(width + 1)}
@@ -79,11 +84,11 @@ def _body(text: str, start: int, separator: str, width: int) -> str:
 
 
 def _layout(head: list[str], options: Options) -> tuple[str, Header]:
-    """The separator that reveals the wanted names, or else the first that splits most lines."""
+    """The separator that reveals the wanted names, or else the first that finds numbers in most lines."""
     layouts = []
     for separator in _SEPARATORS:
         rows = [_cells(line, separator) for line in head]
-        splits = 2 * sum(len(row) > 1 for row in rows) > sum(map(any, rows))
+        splits = 2 * sum(len(row) > 1 and is_data(row) for row in rows) >= sum(map(any, rows))
         header = find_header(rows, options)
         layouts.append(((header.matches, splits), separator, header))
     _, separator, header = max(layouts, key=lambda layout: layout[0])

@@ -33,7 +33,7 @@ def folded(name: str) -> str:
 def find_header(rows: Sequence[Row], options: Options) -> Header:
     """The row that has most of the wanted names, or else the fullest row above the numbers, if any."""
     rows = [[cell.strip() for cell in row] for row in rows]
-    data = [i for i, row in enumerate(rows) if _is_data(row)]
+    data = [i for i, row in enumerate(rows) if is_data(row)]
     # Notes above the header may hold numbers too, but they are narrower than the table.
     width = len(rows[data[len(data) // 2]]) if data else 0
     start = next((i for i in data if len(rows[i]) >= width), len(rows))
@@ -51,8 +51,8 @@ def find_header(rows: Sequence[Row], options: Options) -> Header:
     return Header(list(rows[at]), at + 1 + has_units, matches)
 
 
-def _is_data(row: Row) -> bool:
-    if any(_NUMBER_OR_DATE.fullmatch(cell) for cell in row):
+def is_data(row: Row) -> bool:
+    if any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in row):
         return True
     return any(row) and all(cell.lower() in MISSING for cell in row)
 

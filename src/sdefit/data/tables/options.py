@@ -1,6 +1,7 @@
 """What the caller said about a table: which column is what, and how the file is written."""
 
 import math
+import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -61,7 +62,7 @@ class Options:
         if not self.state:
             raise ValueError(f"name at least one column with {option('state')}")
         for column in self.columns:
-            if isinstance(column, bool) or not isinstance(column, str | int):
+            if isinstance(column, bool) or not isinstance(column, str | numbers.Integral):
                 raise ValueError(f"a column is given by its name or its position, not by {column!r}")
         for name, choices in (
             ("hold", ("previous", "linear")),
@@ -72,8 +73,8 @@ class Options:
                 listed = ", ".join(repr(choice) for choice in choices if choice)
                 raise ValueError(f"{option(name)} must be one of {listed}, not {getattr(self, name)!r}")
         if self.dt is not None:
-            if not 0 < self.dt < math.inf:
-                raise ValueError(f"{option('dt')} must be positive and finite, not {self.dt}")
+            if not (isinstance(self.dt, numbers.Real) and 0 < self.dt < math.inf):
+                raise ValueError(f"{option('dt')} must be a positive number, not {self.dt!r}")
             if self.time is not None:
                 raise ValueError(f"give {option('time')} or {option('dt')}, not both")
             if self.snapshots:

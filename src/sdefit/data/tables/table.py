@@ -48,8 +48,8 @@ class Table:
     def position(self, column: Column, role: str) -> int:
         """Where `column` is: by name, then by name in any letter case, then by number."""
         count = len(self.titles)
-        if isinstance(column, int):
-            found = [column] if 0 <= column < count else []
+        if not isinstance(column, str):
+            found = [int(column)] if 0 <= column < count else []
         else:
             found = (
                 [i for i in range(count) if column.strip() in (self.names[i], self.titles[i])]
