@@ -1,5 +1,6 @@
 """Learn a controlled stochastic differential equation from paths or snapshots."""
 
+from sdefit import systems
 from sdefit.data.controls import Feedback, Sampled
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.reading import read, scan
@@ -7,6 +8,7 @@ from sdefit.data.shards import Shard
 from sdefit.decisions.assessment import Assessment, Estimate, assess
 from sdefit.decisions.measures import cvar, value_at_risk
 from sdefit.decisions.planning import Plan, plan
+from sdefit.fitting.strong import estimate_density
 from sdefit.model.density import ForecastDensity, density_errors
 from sdefit.model.learned import LearnedSDE, load
 from sdefit.model.score import Score
@@ -31,9 +33,11 @@ __all__ = [
     "assess",
     "cvar",
     "density_errors",
+    "estimate_density",
     "load",
     "read",
     "scan",
     "plan",
+    "systems",
     "value_at_risk",
 ]
