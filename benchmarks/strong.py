@@ -17,10 +17,11 @@ import numpy as np
 
 from sdefit import reference, systems
 from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong import StrongOptions, fit_strong
 from sdefit.fitting.strong.bandwidths import choose_bandwidths
 from sdefit.fitting.strong.density import DensityDerivatives
+from sdefit.fitting.strong.fit import fit_strong
 from sdefit.fitting.strong.matching import Matching
+from sdefit.fitting.strong.options import StrongOptions
 
 MOVING = StrongOptions(bandwidth=0.5, time_bandwidth=2.0, time_ridge=0.1, points=10_000)
 PINNED = {

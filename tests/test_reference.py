@@ -3,9 +3,10 @@ import pytest
 
 from sdefit import reference, systems
 from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong import StrongOptions, fit_strong
 from sdefit.fitting.strong.density import DensityDerivatives
+from sdefit.fitting.strong.fit import fit_strong
 from sdefit.fitting.strong.matching import Matching
+from sdefit.fitting.strong.options import StrongOptions
 
 
 @pytest.mark.parametrize(

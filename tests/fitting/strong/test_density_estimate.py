@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdefit import Experiment, Sampled, reference, systems
-from sdefit.fitting.strong import estimate_density
+from sdefit.fitting.strong.density import estimate_density
 
 PINNED = {"bandwidth": 0.5, "time_bandwidth": 0.8, "time_ridge": 0.01}
 TIMES = np.array([0, 0.3, 0.5, 1.1, 1.5, 2.0])

@@ -8,7 +8,8 @@ import pytest
 import sdefit
 from sdefit import SDE, Experiment, Feedback, systems
 from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong import StrongOptions, fit_strong
+from sdefit.fitting.strong.fit import fit_strong
+from sdefit.fitting.strong.options import StrongOptions
 from sdefit.model.distance import law_distance
 
 pytestmark = pytest.mark.filterwarnings("ignore::sdefit.ExtrapolationWarning")
