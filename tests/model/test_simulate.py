@@ -1,4 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 
 import array_api_strict
 import numpy as np
@@ -186,7 +187,7 @@ def test_any_executor_gives_the_same_paths(uncertainty):
         options = {"n_paths": 9000, "rng": 0, "step": 0.25, "uncertainty": uncertainty}
         return random_model().simulate([0, 0], [1, 2], control=0.5, executor=executor, **options).states
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(3) if uncertainty else ProcessPoolExecutor(1, get_context("spawn")) as pool:
         assert_array_equal(paths(pool), paths(None))
 
 
@@ -194,6 +195,11 @@ def test_every_start_is_used_once_and_in_order_under_uncertainty():
     starts = np.random.default_rng(0).normal(size=(45, 2))
     run = random_model().simulate(starts, [1, 1.1], control=0, uncertainty=True, step=0.1, rng=0)
     assert_array_equal(run.states[:, 0], starts)
+
+
+def test_a_factor_given_for_the_diffusion_is_refused():
+    with pytest.raises(ValueError, match="not σ itself"):
+        linear(COUPLING, [[1, 0], [0.5, 1]]).simulate([0, 0], [0, 1])
 
 
 def test_leaving_the_data_warns():

@@ -47,7 +47,7 @@ class _Smoothed:
         held = np.arange(count) % max(count // _HELD_OUT, 4) == 0
 
         def fit(width: float) -> Array:
-            return np.log(_mixture(whitened[~held], width, whitened[held]) + 1e-3 / 4**n)
+            return np.asarray(np.log(_mixture(whitened[~held], width, whitened[held]) + 1e-3 / 4**n))
 
         # Narrow the kernel while the held-out likelihood gains more than two standard errors.
         width = min(4 * count ** (-1 / (n + 4)), 1.0)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sdefit.model.sde import SDE
 
 _FORECAST_PATHS = 2000
-_FORECAST_ROWS = 4_000_000  # long records get fewer forecasts, down to the next figure
+_FORECAST_ROWS = 200_000  # long records get fewer forecasts, down to the next figure
 _FEWEST_COPIES = 59
 _MOST_REPLICAS = 16
 _PRINTED_ROWS = 30
@@ -139,8 +139,9 @@ def _score_paths(
     counts = np.unique(times, return_counts=True)[1]
     many = 2 * counts[counts >= CLOUD].sum() > len(times)
     n_paths = sum(len(run.states) for run in runs)
-    copies = min(-(-_FORECAST_PATHS // n_paths), _FORECAST_ROWS // max(len(times), 1))
-    copies = max(copies, 1 if many else _FEWEST_COPIES)
+    copies = -(-_FORECAST_PATHS // n_paths)
+    if not many:
+        copies = max(min(copies, _FORECAST_ROWS // max(len(times), 1)), _FEWEST_COPIES)
     replicas = min(_replicas(n_paths), copies) if many else _MOST_REPLICAS
 
     parts, largest = [], None

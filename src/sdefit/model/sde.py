@@ -178,6 +178,8 @@ class SDE:
         variances = np.diagonal(a, axis1=1, axis2=2).T
         if np.count_nonzero(a) == np.count_nonzero(variances):
             return b.T, variances.copy()
+        if (np.abs(a[0] - a[0].T) > 1e-6 * np.sqrt(np.abs(np.outer(variances[:, 0], variances[:, 0])))).any():
+            raise ValueError("the diffusion function must return the symmetric matrix a = σσᵀ, not σ itself")
         return b.T, a.transpose(1, 2, 0).copy()
 
     def _drift(self, t: Any, x: Array, u: Array) -> Array:
