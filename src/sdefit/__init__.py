@@ -8,6 +8,7 @@ from sdefit.data.shards import Shard
 from sdefit.decisions.assessment import Assessment, Estimate, assess
 from sdefit.decisions.measures import cvar, value_at_risk
 from sdefit.decisions.planning import Plan, plan
+from sdefit.fitting.fit import fit
 from sdefit.fitting.strong.density import estimate_density
 from sdefit.model.density import ForecastDensity, density_errors
 from sdefit.model.learned import LearnedSDE, load
@@ -34,10 +35,11 @@ __all__ = [
     "cvar",
     "density_errors",
     "estimate_density",
+    "fit",
     "load",
+    "plan",
     "read",
     "scan",
-    "plan",
     "systems",
     "value_at_risk",
 ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg.lapack import dpotrf, dtrtri
 from scipy.optimize import nnls
 
 from sdefit.arrays import Array
@@ -26,20 +26,20 @@ class Posterior:
 def solve_ridge(equations: NormalEquations, prior: Any) -> Posterior:
     """Minimise `‖A w − y‖² + ‖v‖²` over `w = prior @ v`. The prior factor may be sparse."""
     reduced = equations.in_terms_of(prior)
-    inverse = inverse_factor(reduced.gram)
+    inverse, _ = inverse_factor(reduced.gram)
     spread = prior @ inverse.T
     return Posterior(spread @ (inverse @ reduced.moment), spread)
 
 
-def inverse_factor(gram: Array) -> Array:
-    """`L⁻¹`, where `L Lᵀ = I + gram`."""
-    identity = np.eye(len(gram))
-    try:
-        lower = cholesky(gram + identity, lower=True, check_finite=False)
-    except np.linalg.LinAlgError:  # rounding in a huge Gram matrix outweighs the identity
+def inverse_factor(gram: Array) -> tuple[Array, float]:
+    """`L⁻¹` and `log |L Lᵀ|`, where `L Lᵀ = I + gram`."""
+    if not gram.size:
+        return gram, 0.0
+    lower, failed = dpotrf(gram + np.eye(len(gram)), lower=True, overwrite_a=True)
+    if failed:  # rounding in a huge Gram matrix outweighs the identity
         values, vectors = np.linalg.eigh(gram)
-        return np.asarray(vectors.T / np.sqrt(1 + np.abs(values))[:, None])
-    return solve_triangular(lower, identity, lower=True, check_finite=False)
+        return vectors.T / np.sqrt(1 + np.abs(values))[:, None], float(np.log1p(np.abs(values)).sum())
+    return dtrtri(lower, lower=True)[0], 2 * float(np.log(lower.diagonal()).sum())
 
 
 def constrain_softly(posterior: Posterior, layout: Layout, points: Array, floor: Array) -> Array:

@@ -9,7 +9,9 @@ import numpy as np
 from sdefit.arrays import Array, namespace
 
 TIME = 0
-_MARGIN = 0.1  # of the data's range: nonlinear terms are trusted this far past it
+# Nonlinear terms are trusted this far past the data, as a share of its range. A state's range ends in
+# thin tails, but a control's ends abruptly, and the next control that is tried often goes a little beyond.
+_STATE_MARGIN, _CONTROL_MARGIN = 0.15, 0.5
 
 
 def stack_inputs(t: Any, x: Any, u: Any) -> Any:
@@ -61,8 +63,9 @@ class Domain:
     @cached_property
     def box(self) -> tuple[Array, Array]:
         """Corners (D, 1) of the box outside which nonlinear features keep their edge values."""
-        margin = _MARGIN * (self.high - self.low)
-        margin[TIME] = 0
+        margin = np.zeros(self.size)
+        margin[self.states], margin[self.controls] = _STATE_MARGIN, _CONTROL_MARGIN
+        margin *= self.high - self.low
         return (self.low - margin)[:, None], (self.high + margin)[:, None]
 
     def clip(self, z: Any) -> Any:

@@ -1,0 +1,79 @@
+"""Putting what the search chose into a model's record."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.data.experiment import Names
+from sdefit.fitting.rows import Rows
+from sdefit.fitting.search import Estimate
+from sdefit.fitting.selection import Choice
+from sdefit.fitting.settings import Settings
+from sdefit.fitting.terms import describe
+from sdefit.model.learned import LearnedSDE
+from sdefit.model.record import Record
+
+
+def with_record(estimate: Estimate, rows: Rows, settings: Settings, n_experiments: int) -> LearnedSDE:
+    record = Record(
+        method=rows.method,
+        diffusion=_structure_in_use(estimate.choices, settings),
+        constraint=settings.constraint,
+        n_experiments=n_experiments,
+        n_observations=rows.count,
+        settings=_settings_in_use(estimate, rows, settings),
+        terms=terms_in_words(estimate.choices, estimate.model),
+        sensor_noise=rows.sensor_noise.tolist(),
+    )
+    return replace(estimate.model, record=record)
+
+
+def terms_in_words(choices: list[Choice], model: LearnedSDE) -> dict[str, list[str]]:
+    return {
+        _output_name(choice.menu.pattern, model.names): [
+            describe(term, prior.rates, model.domain, model.names) for term, prior in choice.priors.items()
+        ]
+        for choice in choices
+        if choice.priors
+    }
+
+
+def _output_name(pattern: Array, names: Names) -> str:
+    if pattern.ndim == 1:
+        return f"drift of {names.state[pattern.argmax()]}"
+    states = [name for name, row in zip(names.state, pattern, strict=True) if row.any()]
+    return f"{'diffusion of' if pattern.trace() else 'noise shared by'} {' and '.join(states)}"
+
+
+def _structure_in_use(choices: list[Choice], settings: Settings) -> str:
+    """The simplest description of the diffusion, unless the user named one."""
+    kept = [choice for choice in choices if not choice.menu.is_drift and choice.priors]
+    if settings.diffusion != "auto":
+        return settings.diffusion
+    if not any(choice.inputs for choice in kept):
+        return "constant"
+    if any(not choice.menu.pattern.trace() for choice in kept):
+        return "full"
+    return "scalar" if len(kept) == 1 else "diagonal"
+
+
+def _settings_in_use(estimate: Estimate, rows: Rows, settings: Settings) -> dict[str, Any]:
+    """Each input's shortest length scale in any kernel, and the weakest ridge on one."""
+    model, rates = estimate.model, estimate.finest_rates
+    scales = np.divide(model.domain.scale, rates, out=np.full(len(rates), np.inf), where=rates > 0)
+    ridges = [
+        rows.typical_size(menu.pattern) ** 2 / (prior.variance * estimate.n_rows)
+        for menu, _, prior in estimate.kernels
+        if prior.variance > 0
+    ]
+    return {
+        "diffusion": settings.diffusion,
+        "constraint": settings.constraint,
+        "kernel": settings.kernel,
+        "length_scales": scales.tolist(),
+        "ridge": float(settings.ridge) if settings.ridge else min(ridges, default=None),
+        "centres": max((term.size for _, term, _ in estimate.kernels), default=None),
+        "floor": model.floor.tolist(),
+    }

@@ -1,0 +1,159 @@
+"""Which terms to offer at each round of the search."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.fitting.layout import entry_patterns
+from sdefit.fitting.selection import Choice
+from sdefit.fitting.settings import Settings
+from sdefit.fitting.terms import CONSTANT, Bumps, Menu, Monomial, Term, Wave, is_affine, is_joint
+from sdefit.kernels.domain import TIME, Domain
+from sdefit.kernels.radial import KERNELS
+
+_CURVE_DETAIL = 10  # length scales across the range of one input, to begin with
+_FINEST_DETAIL = 39
+_FIRST_CENTRES = 100
+_MOST_CENTRES = 250
+_MOST_JOINT_INPUTS = 6
+_MOST_CUBIC_INPUTS = 5
+_MOST_COUPLED_STATES = 3  # above it, a diffusion's off-diagonal entries get the short menu
+
+
+class Menus:
+    """Builds terms over a sample of the inputs, and shares each between the outputs."""
+
+    def __init__(self, domain: Domain, support: Array, settings: Settings) -> None:
+        self.domain, self.settings, self.kernel = domain, settings, KERNELS[settings.kernel]
+        self.points = domain.standardise(support).T
+        self.inputs = np.flatnonzero(domain.varies).tolist()
+        self._curves: dict[tuple[int, float], Bumps] = {}
+        self._joint: dict[tuple[bytes, int], Bumps] = {}
+
+    def affine(self) -> list[Menu]:
+        """A linear drift and a constant diffusion: enough to measure the noise."""
+        n, structure = self.domain.n_states, self.settings.diffusion
+        linear = (CONSTANT, *self._linear())
+        patterns = [np.eye(n)] if structure == "scalar" else entry_patterns(n, full=structure != "diagonal")
+        return [
+            *(Menu(pattern, linear, (CONSTANT,)) for pattern in np.eye(n)),
+            *(
+                Menu(pattern, (CONSTANT,), (CONSTANT,) if pattern.trace() or structure != "auto" else ())
+                for pattern in patterns
+            ),
+        ]
+
+    def fixed(self, rates: Array) -> list[Menu]:
+        """One kernel with the pinned length scales, beside the affine terms."""
+        kernel = (self._covering(rates, _MOST_CENTRES),) if rates.any() else ()
+        return [
+            replace(menu, terms=(*menu.terms, *kernel), required=(*menu.terms, *kernel))
+            if menu.is_drift or (self.settings.diffusion != "constant" and menu.required)
+            else menu
+            for menu in self.affine()
+        ]
+
+    def wide(self, choices: Sequence[Choice], frequencies: Iterable[float]) -> list[Menu]:
+        """Every simple term of every input."""
+        terms = [*self._simple(self.inputs, choices), *(Wave(frequency) for frequency in frequencies)]
+        if 1 < len(self.inputs) <= _MOST_JOINT_INPUTS:
+            terms.append(self._first_joint(self.inputs))
+        return [self._offer(choice.menu, terms) for choice in choices]
+
+    def narrow(self, choices: Sequence[Choice], frequencies: Iterable[float], *, last: bool) -> list[Menu]:
+        """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
+        menus, waves = [], [Wave(frequency) for frequency in frequencies]
+        for choice in choices:
+            inputs = sorted(choice.inputs)
+            terms = self._simple(inputs, [choice])
+            if TIME in inputs:
+                terms += waves
+            joint = [term for term in choice.priors if isinstance(term, Bumps) and is_joint(term)]
+            if joint and last:
+                terms += joint
+            elif joint and len(inputs) > 1:
+                terms.append(self._finer_joint(choice, choices))
+            elif (
+                not last and 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors))
+            ):
+                terms.append(self._first_joint(inputs))
+            menus.append(self._offer(choice.menu, terms))
+        return menus
+
+    def _offer(self, menu: Menu, terms: Sequence[Term]) -> Menu:
+        if not menu.is_drift:
+            if self.settings.diffusion == "constant":
+                return menu
+            if not menu.pattern.trace() and self.domain.n_states > _MOST_COUPLED_STATES:
+                terms = terms if self.settings.diffusion == "full" else []
+        linear = self._linear() if menu.is_drift else []
+        return replace(menu, terms=tuple(dict.fromkeys([CONSTANT, *linear, *terms])))
+
+    def _linear(self) -> list[Term]:
+        return [Monomial((i,)) for i in self.inputs if i != TIME]
+
+    def _simple(self, inputs: Sequence[int], choices: Sequence[Choice]) -> list[Term]:
+        """Monomials up to degree three, and a curve in each input."""
+        plain = [i for i in inputs if i != TIME]
+        factors = [f for degree in (1, 2, 3) for f in combinations_with_replacement(plain, degree)]
+        if len(plain) > _MOST_CUBIC_INPUTS:
+            factors = [f for f in factors if len(f) < 3 or len(set(f)) == 1]
+        return [*map(Monomial, factors), *(self._curve(i, choices) for i in inputs)]
+
+    def _curve(self, i: int, choices: Sequence[Choice]) -> Bumps:
+        """A kernel on input `i` alone, finer than any output has wanted so far."""
+        low, high = self.domain.standardise(np.column_stack([self.domain.low, self.domain.high]))[i]
+        wanted = [
+            prior.rates[i]
+            for choice in choices
+            for term, prior in choice.priors.items()
+            if prior.rates is not None and term.inputs == (i,)
+        ]
+        rate = _CURVE_DETAIL / (high - low)
+        while rate < 1.2 * max(wanted, default=0) and rate * (high - low) < _FINEST_DETAIL:
+            rate *= 2
+        if (i, rate) not in self._curves:
+            along = np.eye(self.domain.size)[i]
+            grid = np.linspace(low, high, round(8 * rate * (high - low)))[:, None] * along
+            limit = self.settings.centres or round(1.6 * rate * (high - low))
+            self._curves[i, rate] = Bumps.covering(self.kernel, grid, rate * along, limit)
+        return self._curves[i, rate]
+
+    def _first_joint(self, inputs: Sequence[int]) -> Bumps:
+        rates = np.zeros(self.domain.size)
+        rates[inputs] = 1.5 / len(inputs) ** 0.5
+        return self._covering(rates, _FIRST_CENTRES)
+
+    def _finer_joint(self, choice: Choice, choices: Sequence[Choice]) -> Bumps:
+        """Room for shorter scales than those found, shared by like outputs with the same inputs."""
+        alike = [
+            np.where(prior.rates > 0.9 * kept.rates, 1.8, 1.2) * prior.rates
+            for other in choices
+            if other.inputs == choice.inputs and other.menu.is_drift == choice.menu.is_drift
+            for kept, prior in other.priors.items()
+            if isinstance(kept, Bumps) and is_joint(kept) and prior.rates is not None
+        ]
+        rates, inputs = np.max(alike, axis=0), sorted(choice.inputs)
+        if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
+            rates[inputs] = np.where(
+                rates[inputs] > 0, rates[inputs], self._first_joint(inputs).rates[inputs]
+            )
+        return self._covering(rates, _MOST_CENTRES if choice.menu.is_drift else _MOST_CENTRES // 2)
+
+    def _covering(self, rates: Array, limit: int) -> Bumps:
+        key = rates.tobytes(), self.settings.centres or limit
+        if key not in self._joint:
+            self._joint[key] = Bumps.covering(self.kernel, self.points, rates, key[1])
+        return self._joint[key]
+
+
+def wants_detail(choices: Sequence[Choice]) -> bool:
+    """Whether some kernel was chosen at the shortest length scale on offer."""
+    return any(
+        isinstance(term, Bumps) and prior.rates is not None and (prior.rates > 0.9 * term.rates).any()
+        for choice in choices
+        for term, prior in choice.priors.items()
+    )

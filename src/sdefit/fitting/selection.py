@@ -1,0 +1,238 @@
+"""Which terms to keep: a forward and backward search on the marginal likelihood.
+
+It sees only normal equations whose rows have unit noise, so it serves every kind of row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.fitting.conditioning import Conditioning
+from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.evidence import (
+    VARIANCES,
+    Prior,
+    best_prior,
+    carried_over,
+    fixed_shape,
+    gain_of,
+    scalar_gains,
+)
+from sdefit.fitting.terms import Bumps, Menu, Monomial, Term, Wave, is_affine, is_joint
+from sdefit.kernels.domain import TIME
+
+_LARGEST_SIZE = 20.0  # of a term's weights, relative to the output's typical size
+_MOST_MOVES = 60
+_FEW_MONOMIALS = 12  # for each output
+_WORTH_RETUNING = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The priors of the terms that one output keeps."""
+
+    menu: Menu
+    priors: dict[Term, Prior]
+
+    @property
+    def inputs(self) -> set[int]:
+        return {i for term in self.priors for i in self.inputs_of(term)}
+
+    def inputs_of(self, term: Term) -> tuple[int, ...]:
+        rates = self.priors[term].rates
+        return term.inputs if rates is None else tuple(np.flatnonzero(rates).tolist())
+
+    @property
+    def factors(self) -> list[Array]:
+        """One prior factor for each term on the menu; a term that was left has no columns."""
+        return [self.priors[t].factor if t in self.priors else np.empty((t.size, 0)) for t in self.menu.terms]
+
+
+def price(term: Term, menu: Menu) -> float:
+    """The log-likelihood that a term must earn, which keeps chance from choosing it."""
+    if term in menu.required:
+        return 0.0
+    if isinstance(term, Wave):
+        return 15.0  # its frequency was picked from thousands
+    base = (2.0, 2.0, 3.5, 4.0)[len(term.inputs)] if isinstance(term, Monomial) else 6.0
+    if isinstance(term, Monomial) and sum(i > len(menu.pattern) for i in term.inputs) > 1:
+        base += 3.0  # new controls often pass the old ones' range, where a chance power goes far wrong
+    return base + 4.0 * (TIME in term.inputs) + 2.0 * (not menu.is_drift)
+
+
+def select(
+    equations: NormalEquations,
+    menus: Sequence[Menu],
+    sizes: Sequence[float],
+    ridge: float | None,
+    earlier: Sequence[Choice],
+) -> tuple[list[Choice], float]:
+    """Choose terms for the outputs that share `equations`, and return the evidence after prices.
+
+    `sizes` are the outputs' typical magnitudes. `ridge` pins λ for the required kernel terms.
+    """
+    slots, start = [], 0
+    for output, (menu, size) in enumerate(zip(menus, sizes, strict=True)):
+        before = next((c.priors for c in earlier if np.array_equal(c.menu.pattern, menu.pattern)), {})
+        for term in menu.terms:
+            span, start = slice(start, start + term.size), start + term.size
+            hint = next((prior for old, prior in before.items() if _alike(old, term)), None)
+            slots.append(_Slot(output, term, span, price(term, menu), size, term in menu.required, hint))
+    optional = [slot for slot in slots if not slot.required]
+    simple = [slot for slot in optional if not is_joint(slot.term)]
+
+    # A greedy search keeps what it meets first, so it sets out from the last choice and from scratch.
+    fresh, resumed = (_Search(equations, [slot for slot in slots if slot.required], ridge) for _ in range(2))
+    fresh.grow([slot for slot in simple if isinstance(slot.term, Monomial)])
+    if len(fresh.priors) > _FEW_MONOMIALS * len(menus):  # a long polynomial stands in for something else
+        fresh = _Search(equations, [slot for slot in slots if slot.required], ridge)
+    fresh.grow(simple)
+    resumed.resume([slot for slot in optional if slot.hint is not None])
+    resumed.grow(simple)
+    best = resumed if resumed.evidence > fresh.evidence + 1e-3 else fresh
+    for slot in optional:
+        if isinstance(slot.term, Bumps):
+            best.try_instead(slot, simple)
+    kept = [slot for slot in slots if slot in best.priors]
+    choices = [
+        Choice(menu, {slot.term: best.priors[slot] for slot in kept if slot.output == output})
+        for output, menu in enumerate(menus)
+    ]
+    return choices, best.evidence
+
+
+def _alike(old: Term, new: Term) -> bool:
+    """Whether `new` is `old`, or a finer kernel that takes its place."""
+    if isinstance(old, Bumps) and isinstance(new, Bumps):
+        return old.inputs == new.inputs or (is_joint(old) and is_joint(new))
+    return old == new
+
+
+@dataclass(frozen=True, eq=False)
+class _Slot:
+    """One term of one output. `hint` is its prior in the round before, if it was kept."""
+
+    output: int
+    term: Term
+    span: slice
+    price: float
+    size: float
+    required: bool
+    hint: Prior | None
+
+    @property
+    def largest(self) -> float:
+        return (_LARGEST_SIZE * self.size) ** 2
+
+
+class _Search:
+    def __init__(self, equations: NormalEquations, required: list[_Slot], ridge: float | None) -> None:
+        self.equations, self.ridge = equations, ridge
+        self._set(
+            {
+                s: Prior(np.full((1, 1), s.largest**0.5), s.largest, np.inf)
+                for s in required
+                if s.term.size == 1
+            }
+        )
+        for slot in required:
+            if isinstance(slot.term, Bumps):
+                self._reconsider(slot)
+
+    @property
+    def evidence(self) -> float:
+        return self._given.evidence - sum(slot.price for slot in self.priors)
+
+    def resume(self, slots: Sequence[_Slot]) -> None:
+        self._set(self.priors | {slot: carried_over(slot.term, slot.hint) for slot in slots if slot.hint})
+        for slot in sorted(slots, key=lambda slot: not is_joint(slot.term)):
+            self._reconsider(slot)
+
+    def grow(self, offered: Sequence[_Slot]) -> None:
+        """Add the best of `offered`, and retune or drop the rest, until nothing pays its price."""
+        promising = offered
+        for _ in range(_MOST_MOVES):
+            profits = self._profits([slot for slot in promising if slot not in self.priors])
+            if not profits and promising is offered:
+                break
+            leaders = {slot.output: slot for slot in reversed(profits)}
+            top = max(profits.values(), default=0)
+            leaders = {k: slot for k, slot in leaders.items() if profits[slot] > 0.2 * top}
+            for slot in sorted(leaders.values(), key=lambda slot: -profits[slot]):
+                self._reconsider(slot)
+            for slot in [s for s in self.priors if not is_joint(s.term) and s not in leaders.values()]:
+                if slot.output in leaders or not profits:
+                    self._reconsider(slot)
+            # Kernels are slow to score, so those that did not pay wait until nothing else does.
+            promising = (
+                [slot for slot in offered if slot.term.size == 1 or slot in profits] if profits else offered
+            )
+
+    def try_instead(self, slot: _Slot, simple: Sequence[_Slot]) -> None:
+        """Offer a kernel in place of the terms that it could stand for, and then those again."""
+        before, evidence, joint = self.priors, self.evidence, is_joint(slot.term)
+        rivals = [
+            other
+            for other in before
+            if other.output == slot.output
+            and other is not slot
+            and not is_affine(other.term)
+            and set(other.term.inputs) <= set(slot.term.inputs)
+        ]
+        if (slot in before) if joint else not rivals:
+            return
+        self._set({s: prior for s, prior in before.items() if s not in rivals})
+        self._reconsider(slot)
+        if slot in self.priors and self.evidence > evidence - 0.1 * self.priors[slot].gain - 10:
+            for other in [s for s in self.priors if s.output == slot.output and not is_joint(s.term)]:
+                self._reconsider(other)
+            self.grow([s for s in simple if s.output == slot.output])
+        if self.evidence < evidence + 1e-3:
+            self._set(before)
+
+    def _profits(self, offered: Sequence[_Slot]) -> dict[_Slot, float]:
+        """The terms whose gain is above their price, with the best first."""
+        gains = {slot: self._best(slot)[0].gain for slot in offered if slot.term.size > 1}
+        if singles := [slot for slot in offered if slot.term.size == 1]:
+            gram, moment = self._given.of_each(np.array([slot.span.start for slot in singles]))
+            _, each = scalar_gains(gram, moment, np.array([slot.largest for slot in singles]))
+            gains.update(zip(singles, each.tolist(), strict=True))
+        profits = {slot: float(f"{gains[slot] - slot.price:.7g}") for slot in offered}  # ties stay ties
+        return {
+            slot: profits[slot] for slot in sorted(offered, key=lambda s: -profits[s]) if profits[slot] > 0
+        }
+
+    def _reconsider(self, slot: _Slot) -> None:
+        if slot.required and not isinstance(slot.term, Bumps):
+            return
+        prior, present_gain = self._best(slot)
+        if not slot.required and prior.gain <= slot.price:
+            if slot in self.priors:
+                self._set({s: kept for s, kept in self.priors.items() if s is not slot})
+        elif prior.gain > present_gain + _WORTH_RETUNING or is_joint(slot.term):
+            self._set(self.priors | {slot: prior})
+
+    def _best(self, slot: _Slot) -> tuple[Prior, float]:
+        """The best prior given the other kept terms, and the gain of the present one."""
+        gram, moment = self._given.of_span(slot.span, ignoring=slot)
+        present = self.priors.get(slot)
+        if slot.required and self.ridge is not None:
+            prior = fixed_shape(gram, moment, np.array([slot.size**2 / (self.ridge * self.equations.count)]))
+        elif slot.required:
+            prior = fixed_shape(gram, moment, slot.largest * VARIANCES)
+        else:
+            prior = best_prior(slot.term, gram, moment, slot.largest, present or slot.hint)
+        if present is None or is_joint(slot.term):
+            return prior, -np.inf
+        return prior, gain_of(present.factor, gram, moment)
+
+    def _set(self, priors: dict[_Slot, Prior]) -> None:
+        self.priors = priors
+        self.__dict__.pop("_given", None)
+
+    @cached_property
+    def _given(self) -> Conditioning:
+        return Conditioning(self.equations, {s: (s.span, prior.factor) for s, prior in self.priors.items()})

@@ -1,0 +1,1 @@
+"""Rows from tracked paths: the equation conditional on the previous state."""

@@ -1,0 +1,136 @@
+"""What a pilot model's residuals say about the noise in steps: diffusion, sensor noise, memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array, namespace
+from sdefit.fitting.transition.steps import Steps
+from sdefit.kernels.domain import TIME, stack_inputs
+from sdefit.model.learned import LearnedSDE
+
+_SIGNIFICANT = 4.0  # standard errors
+_LEAST_CORRELATION = 0.01
+_WEIGHT_FLOOR = 0.05  # of the mean diffusion, so that no row is trusted without limit
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """A pilot model's errors on some steps, in any array API library."""
+
+    steps: Steps
+    pilot: LearnedSDE
+    typical_step: float
+
+    @cached_property
+    def drift_at_start(self) -> Any:
+        return self.pilot.drift_field(self.steps.start)
+
+    @cached_property
+    def current(self) -> Any:
+        """`ΔX − ∫ b dt`, (n, P), by the trapezoid rule with the end correction of a linear system."""
+        steps, x = self.steps, self.pilot.domain.states
+        durations, change = steps.durations, self.pilot.drift_field(steps.end) - self.drift_at_start
+        bend = namespace(change).asarray(self.jacobian / 12) @ change * durations
+        return steps.end[x, :] - steps.start[x, :] - durations * (self.drift_at_start + change / 2 - bend)
+
+    @cached_property
+    def jacobian(self) -> Array:
+        """The drift's mean slope in the state, faded out where steps are too long for a series in Δt."""
+        slope = self.pilot.drift_field.slope[:, self.pilot.domain.states]
+        return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * self.typical_step / 2) ** 4))
+
+    @cached_property
+    def _previous_parts(self) -> tuple[Any, Any]:
+        steps, x = self.steps, self.pilot.domain.states
+        duration, drift = steps.start[TIME, :] - steps.before[TIME, :], self.pilot.drift_field(steps.before)
+        surprise = steps.start[x, :] - steps.before[x, :] - duration * drift
+        return surprise, surprise - duration * (self.drift_at_start - drift) / 2
+
+    @property
+    def surprise(self) -> Any:
+        """The previous step's error by Euler's rule, which does not involve the present control."""
+        return self._previous_parts[0]
+
+    @property
+    def previous(self) -> Any:
+        """`current` for the previous step; zero on a path's first step."""
+        return self._previous_parts[1]
+
+
+@dataclass(frozen=True, eq=False)
+class StepNoise:
+    """The noise in steps, per state.
+
+    Attributes
+    ----------
+    diffusion : mean of `a`'s diagonal, including what the pilot's drift fails to explain
+    sensor : variance of the measurement noise
+    memory : the factor by which correlation between steps lessens their information
+    control_response : (d, n), how a closed loop passes the last measurement on to the control
+    pilot_mean : mean of the pilot's own diagonal, which turns it into relative weights
+    """
+
+    diffusion: Array
+    sensor: Array
+    memory: Array
+    control_response: Array
+    pilot_mean: Array
+
+    @classmethod
+    def measure(cls, residuals: Residuals, trust: Array, pinned_sensor: Array | None) -> "StepNoise":
+        steps, pilot = residuals.steps, residuals.pilot
+        now, paired = residuals.current, trust * steps.has_previous
+        products = now * residuals.previous * paired
+        total, error = products.sum(1), np.linalg.norm(products, axis=1)
+        correlation = total / (now**2 @ paired + 1e-300)
+        # Measurement noise enters one step with a plus and the next with a minus.
+        found = (total < -_SIGNIFICANT * error) & (correlation < -_LEAST_CORRELATION)
+        sensor = np.where(found, -total / max(paired.sum(), 1e-300), 0)
+        sensor = sensor if pinned_sensor is None else pinned_sensor**2
+        squares, duration = now**2 @ trust, steps.durations @ trust
+        diffusion = np.maximum(squares - 2 * sensor * trust.sum(), 0.01 * squares) / duration
+        moves = (steps.end - steps.start)[pilot.domain.states] ** 2 @ trust / duration
+        least = (
+            1e-10 * moves + 1e-20 * pilot.domain.scale[pilot.domain.states] ** 2 / pilot.domain.scale[TIME]
+        )
+        positive = np.clip(correlation - error / (now**2 @ paired + 1e-300), 0, 0.95)
+        response = np.zeros((pilot.domain.n_controls, len(sensor)))
+        if sensor.any():
+            response = _control_response(residuals, sensor > 0)
+        mean = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
+        return cls(diffusion + least, sensor, (1 + positive) / (1 - positive), response, mean)
+
+    def instruments(self, residuals: Residuals) -> Any:
+        """Inputs that are close to each step's start, yet free of the noise in its measurement."""
+        steps, domain = residuals.steps, residuals.pilot.domain
+        if not self.sensor.any():
+            return steps.start
+        xp = namespace(steps.start)
+        x = xp.where(
+            xp.asarray(self.sensor > 0)[:, None],
+            steps.before[domain.states, :],
+            steps.start[domain.states, :],
+        )
+        u = steps.start[domain.controls, :] - xp.asarray(self.control_response) @ residuals.surprise
+        return stack_inputs(steps.start[TIME, :], x, u)
+
+    def relative(self, state: int, pilot_diagonal: Any) -> Any:
+        """The local diffusion of one state as a multiple of its mean."""
+        local = pilot_diagonal[state, :] / float(self.pilot_mean[state] + 1e-300)
+        return (local + _WEIGHT_FLOOR) / (1 + _WEIGHT_FLOOR)
+
+
+def diagonal_of(a: Any) -> Any:
+    return a if a.ndim == 2 else namespace(a).stack([a[i, i, :] for i in range(a.shape[0])])
+
+
+def _control_response(residuals: Residuals, noisy: Array) -> Array:
+    steps, controls = residuals.steps, residuals.pilot.domain.controls
+    change, surprise = (steps.start - steps.before)[controls], residuals.surprise * noisy[:, None]
+    lengths = np.linalg.norm(surprise, axis=1) + 1e-300
+    response = np.linalg.lstsq((surprise / lengths[:, None]).T, change.T)[0].T
+    chance = np.linalg.norm(change, axis=1, keepdims=True) / len(steps) ** 0.5
+    return np.asarray(np.where(np.abs(response) > _SIGNIFICANT * chance, response / lengths, 0))

@@ -1,0 +1,166 @@
+"""Cutting tracked paths into steps, a bounded part at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.data.controls import OpenLoop, Sampled
+from sdefit.data.experiment import Experiment
+from sdefit.data.shards import Shard
+from sdefit.kernels.domain import TIME, stack_inputs
+from sdefit.kernels.parallel import slices
+
+PART_ROWS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """Inputs (D, P) at both ends of steps, with the control that acted during each.
+
+    `before` is the start of the previous step on the same path, or a copy of `start` on a first step.
+    """
+
+    before: Any
+    start: Any
+    end: Any
+
+    def __len__(self) -> int:
+        return int(self.start.shape[1])
+
+    def __getitem__(self, which: Array | slice) -> "Steps":
+        return Steps(self.before[:, which], self.start[:, which], self.end[:, which])
+
+    def on(self, xp: Any) -> "Steps":
+        return Steps(xp.asarray(self.before), xp.asarray(self.start), xp.asarray(self.end))
+
+    @property
+    def durations(self) -> Any:
+        return self.end[TIME, :] - self.start[TIME, :]
+
+    @property
+    def has_previous(self) -> Any:
+        return self.before[TIME, :] < self.start[TIME, :]
+
+    @classmethod
+    def join(cls, many: Sequence["Steps"]) -> "Steps":
+        if len(many) == 1:
+            return many[0]
+        return cls(*(np.hstack([getattr(s, name) for s in many]) for name in ("before", "start", "end")))
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Some paths over some times. If `continues`, its first step belongs to the stretch before."""
+
+    run: Experiment
+    continues: bool
+
+    @property
+    def rows(self) -> int:
+        return int(self.run.states.shape[0] * self.run.states.shape[1])
+
+    def steps(self, share: float = 1.0, rng: np.random.Generator | None = None) -> tuple[Steps, int]:
+        """Steps between consecutive complete observations (a random `share`), and their full count."""
+        times, states = self.run.times, self.run.states
+        flat = states.reshape(-1, states.shape[2])
+        seen = np.flatnonzero(~np.isnan(flat @ np.ones(states.shape[2])))
+        path = seen // len(times)
+        column = seen - path * len(times)
+        follows = np.append(False, path[1:] == path[:-1])
+        last = np.flatnonzero(follows & (column > self.continues))
+        count = len(last)
+        if rng is not None and share < 1:
+            last = last[rng.random(count) < share]
+        starts, ends = (
+            self._controls(path, column, follows) if count else (np.empty((self.run.n_controls, 0)),) * 2
+        )
+        previous = last - follows[last - 1]
+
+        def inputs(observation: Array, controls: Array, step: Array) -> Array:
+            x = flat.take(seen[observation], axis=0).T
+            return np.asarray(stack_inputs(times[column[observation]], x, controls.take(step, axis=1)))
+
+        steps = Steps(
+            inputs(previous - 1, starts, previous), inputs(last - 1, starts, last), inputs(last, ends, last)
+        )
+        return steps, count
+
+    def _controls(self, path: Array, column: Array, follows: Array) -> tuple[Array, Array]:
+        """The control (d, observations) at the start and end of the step that leads to each observation."""
+        control, times = self.run.control, self.run.times
+        if not self.run.n_controls:
+            return (np.empty((0, len(path))),) * 2
+        record = path * len(times) if control.n_paths or not isinstance(control, OpenLoop) else 0
+        here = record + column
+        there = np.where(follows, np.roll(here, 1), here)
+        # A value that may answer to the state is taken at each end: a mean would carry the step's noise.
+        if not isinstance(control, OpenLoop):
+            values = np.zeros((*self.run.states.shape[:2], self.run.n_controls))
+            for i, (t, x) in enumerate(zip(times.tolist(), self.run.states.swapaxes(0, 1), strict=True)):
+                if (complete := ~np.isnan(x).any(1)).any():
+                    values[complete, i] = control.at(t, x[complete])
+        elif (
+            isinstance(control, Sampled)
+            and control.hold == "linear"
+            and np.isin(control.breaks(times), times).all()
+        ):
+            values = control.series(times)
+        else:
+            means = control.step_means(times)
+            held = (
+                np.concatenate([means[:, :1], means], axis=1).reshape(-1, means.shape[2]).take(here, axis=0)
+            )
+            if (gaps := np.flatnonzero(here - there > 1)).size:
+                areas = np.cumulative_sum(means * np.diff(times)[:, None], axis=1, include_initial=True)
+                areas, spans = (
+                    areas.reshape(-1, means.shape[2]),
+                    times[column[gaps]] - times[column[gaps - 1]],
+                )
+                held[gaps] = (areas[here[gaps]] - areas[there[gaps]]) / spans[:, None]
+            return held.T, held.T
+        values = values.reshape(-1, values.shape[2])
+        return values[there].T, values[here].T
+
+
+Part: TypeAlias = Shard | list[Stretch]
+
+
+def cut_into_parts(sources: Sequence[Experiment | Shard]) -> list[Part]:
+    """Units of work of a similar size: long records are cut, and small experiments go together."""
+    parts: list[Part] = [source for source in sources if isinstance(source, Shard)]
+    group: list[Stretch] = []
+    rows = 0
+    for run in sources:
+        for stretch in () if isinstance(run, Shard) else _stretches(run):
+            if not group or rows + stretch.rows > PART_ROWS:
+                group, rows = [], 0
+                parts.append(group)
+            group.append(stretch)
+            rows += stretch.rows
+    return parts
+
+
+def groups_in(part: Part) -> list[list[Stretch]]:
+    """The part's stretches, in groups that are small enough to expand into steps at once."""
+    if not isinstance(part, Shard):
+        return [part]
+    return [group for group in cut_into_parts(part.load()) if not isinstance(group, Shard)]
+
+
+def _stretches(run: Experiment) -> Iterator[Stretch]:
+    n_paths, n_times, _ = run.states.shape
+    if n_paths * n_times <= PART_ROWS:
+        yield Stretch(run, continues=False)
+        return
+    for span in slices(n_times - 1, PART_ROWS):
+        first = max(span.start - 1, 0)
+        times = run.times[first : span.stop + 1]
+        for paths in (
+            slices(n_paths, PART_ROWS // len(times)) if len(times) < PART_ROWS else slices(n_paths, 1)
+        ):
+            states = run.states[paths, first : span.stop + 1]
+            piece = replace(run, times=times, observations=states, control=run.control.for_paths(paths))
+            yield Stretch(piece, continues=span.start > 0)

@@ -1,0 +1,1 @@
+"""Rows from snapshots: the equation integrated against test functions."""

@@ -1,0 +1,136 @@
+"""Weak rows: `Δ E g = ∫ E[(b − E b)·∇g + ½ a:∇²g] dt`, with sample means on both sides."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array, Device, namespace
+from sdefit.data.experiment import Experiment
+from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.layout import Layout
+from sdefit.fitting.rows import Effort, extremes_first
+from sdefit.fitting.weak.noise import RowNoise
+from sdefit.fitting.weak.windows import Window
+from sdefit.kernels.parallel import Executor, map_blocks, slices
+from sdefit.model.learned import LearnedSDE
+from sdefit.progress import announce
+
+_LONGEST_WINDOW = 34  # intervals
+_POINTS = {Effort.GLANCE: 250_000, Effort.SAMPLE: 700_000, Effort.ALL: np.inf}
+_ROWS = {Effort.GLANCE: 10_000, Effort.SAMPLE: 25_000, Effort.ALL: np.inf}
+_FEWEST_WINDOWS = 8
+_INPUT_SAMPLE = 40_000
+
+
+class WeakRows:
+    method = "weak"
+    couples_outputs = True
+
+    def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
+        self._executor, self._device = executor, device
+        self.names, self.sensor_noise = runs[0].names, np.zeros(runs[0].n_states)
+        stretches = [stretch for run in runs for stretch in _stretches(run)]
+        if not stretches:
+            raise ValueError(
+                "the weak form needs two times with at least two individuals each in some experiment; "
+                'for a single tracked path, use method="transition"'
+            )
+        some = np.vstack([cloud[:20] for _, clouds, _ in stretches for cloud in clouds])
+        scale = np.where(np.ptp(some, axis=0) > 1e-13 * np.abs(some[0]), some.std(0), np.abs(some[0]) + 1)
+        announce("summarising the snapshots")
+        windows = list(map_blocks(lambda stretch: Window.of(*stretch, scale), stretches))
+        self._windows = [windows[i] for i in np.random.default_rng(0).permutation(len(windows))]
+        self.count = sum(window.n_points for window in windows)
+        speeds = [np.diff(w.means, axis=0) / np.diff(w.times)[:, None] for w in windows]
+        step = np.median(np.concatenate([np.diff(window.times) for window in windows]))
+        self._widths = np.mean(
+            [1 / np.linalg.norm(w.probes.directions[: len(scale)], axis=0) for w in windows], 0
+        )
+        self._speeds = np.sqrt((np.vstack(speeds) ** 2).mean(0)) + 0.1 * self._widths / step
+
+    @property
+    def inputs(self) -> Array:
+        rng, nodes = np.random.default_rng(0), sum(len(w.quadrature.snapshots) for w in self._windows)
+        each = -(-_INPUT_SAMPLE // nodes)
+        sample = np.hstack(
+            [
+                window.inputs(node, window.clouds[k][rng.integers(len(window.clouds[k]), size=each)])
+                for window in self._windows
+                for node, k in enumerate(window.quadrature.snapshots)
+            ]
+        )
+        return extremes_first(sample[:, rng.permutation(sample.shape[1])])
+
+    def typical_size(self, pattern: Array) -> float:
+        if pattern.ndim == 1:
+            return float(pattern @ self._speeds)
+        sizes = np.sqrt(self._speeds * self._widths)
+        return float((np.outer(sizes, sizes)[pattern != 0] / pattern[pattern != 0]).max())
+
+    def frequencies(self, pilot: LearnedSDE) -> list[float]:
+        return []
+
+    def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
+        probe = self._within(Effort.GLANCE)
+        noise = RowNoise.estimate(probe, list(map_blocks(partial(_residuals, pilot, self._device), probe)))
+        self.noise = noise
+        executor = self._executor if effort is Effort.ALL else None
+        job = partial(_equations, layout, noise, self._device)
+        return [reduce(add, map_blocks(job, self._within(effort), executor))]
+
+    def _within(self, effort: Effort) -> list[Window]:
+        points = np.cumsum([window.n_points for window in self._windows]) <= _POINTS[effort]
+        rows = np.cumsum([window.changes.size for window in self._windows]) <= _ROWS[effort]
+        return self._windows[: max(int((points & rows).sum()), _FEWEST_WINDOWS)]
+
+
+def _stretches(run: Experiment) -> list[tuple[Array, list[Array], Any]]:
+    if run.control.n_paths:
+        raise ValueError(
+            "the weak form needs one control for all the individuals of an experiment, but these paths "
+            'each have their own; use method="transition"'
+        )
+    usable = [k for k, cloud in enumerate(run.samples) if len(cloud) > 1]
+    intervals = max(len(usable) - 1, 0)
+    length = -(-intervals // max(-(-intervals // _LONGEST_WINDOW), 1))
+    spans = [usable[span.start : span.stop + 1] for span in slices(intervals, length)]
+    return [(run.times[span], [run.samples[k] for k in span], run.control) for span in spans]
+
+
+def _loadings(window: Window, pattern: Array) -> Array:
+    """What multiplies `g′` (drift) or `g″` (diffusion) in each probe's row, for an output's pattern."""
+    directions = window.probes.directions
+    along = directions @ pattern
+    return np.asarray(along if pattern.ndim == 1 else (along * directions).sum(1) / 2)
+
+
+def _equations(layout: Layout, noise: RowNoise, device: Device, window: Window) -> NormalEquations:
+    sources = {layout.features_of(output) for output in layout.outputs}
+    integrals = {features: window.integrals(features.values, features.size, device) for features in sources}
+    rows = np.empty((*window.changes.shape, layout.size + 1))
+    rows[..., -1] = window.changes
+    for output, span in zip(layout.outputs, layout.spans, strict=True):
+        integral = integrals[layout.features_of(output)][0 if output.is_drift else 1].transpose(1, 2, 0)
+        rows[..., span] = integral.take(output.columns, axis=2) * _loadings(window, output.pattern)[:, None]
+    white = noise.whiten(window, rows).reshape(-1, layout.size + 1)
+    return NormalEquations.from_rows(white[:, :-1].T, white[:, -1])
+
+
+def _residuals(pilot: LearnedSDE, device: Device, window: Window) -> Array:
+    n, directions = pilot.domain.n_states, window.probes.directions
+    full = pilot.diffusion_at(pilot.support[:, :1]).ndim == 3
+    pairs = (directions[:, :, None] * directions[:, None, :]).reshape(-1, n * n) if full else directions**2
+
+    def coefficients(z: Any) -> Any:
+        xp = namespace(z)
+        a = xp.reshape(pilot.diffusion_at(z), (pairs.shape[1], -1))
+        return xp.concat([pilot.drift_field(z), xp.broadcast_to(a, (pairs.shape[1], z.shape[1]))])
+
+    first, second = window.integrals(coefficients, n + pairs.shape[1], device)
+    predicted = (
+        np.einsum("ilt,ti->lt", first[:n], directions) + np.einsum("ilt,ti->lt", second[n:], pairs) / 2
+    )
+    return np.asarray(window.changes - predicted)

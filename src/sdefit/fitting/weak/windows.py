@@ -1,0 +1,159 @@
+"""A run of consecutive snapshots, with the statistics that its rows need."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from sdefit.arrays import Array, Device, device_namespace, to_numpy
+from sdefit.data.controls import Control
+from sdefit.fitting.weak.probes import Probes
+from sdefit.fitting.weak.quadrature import Quadrature
+from sdefit.kernels.domain import stack_inputs
+from sdefit.kernels.parallel import BLOCK_VALUES, check_cancelled, slices
+
+_CHUNK = 8192
+_POOLED = 2000  # individuals behind each estimate of a covariance, where neighbours have that many
+_RIDGE = 2e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Snapshots `clouds` at `times`, seen through T probes.
+
+    Attributes
+    ----------
+    changes : (L − 1, T)
+        How each probe's mean changed over each interval: the left side of the equation.
+    mean_slopes : (L, T)
+        `E g′`, which the cloud's own motion multiplies; zero for the linear probes, which track it.
+    level_noise : (L, T, T)
+        Covariance of the probes' means, were each snapshot a fresh sample.
+    slope_products : (L, T, T)
+        Times `vᵀ a v′`, the rate at which the means wander, were the individuals the same throughout.
+    """
+
+    times: Array
+    clouds: Sequence[Array]
+    control: Control | None
+    quadrature: Quadrature
+    probes: Probes
+    means: Array
+    changes: Array
+    mean_slopes: Array
+    level_noise: Array
+    slope_products: Array
+
+    @classmethod
+    def of(cls, times: Array, clouds: Sequence[Array], control: Control, scale: Array) -> "Window":
+        n, counts = len(scale), np.array([len(cloud) for cloud in clouds])
+        means = np.array([np.ones(len(cloud)) @ cloud for cloud in clouds]) / counts[:, None]
+        covariance = np.zeros((n, n))
+        for cloud, mean in zip(clouds, means, strict=True):
+            deviations = cloud[:: 1 + len(cloud) // _CHUNK] - mean
+            covariance += deviations.T @ deviations / (len(deviations) * len(clouds))
+        probes = Probes.for_clouds(covariance, scale)
+        size = probes.size
+        first, second, slopes_second = (
+            np.zeros((len(clouds), *shape)) for shape in ((2, size), *[(size, size)] * 2)
+        )
+        for k, cloud in enumerate(clouds):
+            for chunk in slices(len(cloud), _CHUNK):
+                values, slopes = probes.values_and_slopes(_deviations(cloud[chunk], means[k], len(cloud)))
+                first[k] += values.sum(1), slopes.sum(1)
+                second[k] += values @ values.T
+                slopes_second[k] += slopes @ slopes.T
+        levels, mean_slopes = (first / counts[:, None, None]).swapaxes(0, 1)
+        slope_products = slopes_second / counts[:, None, None] - _outer(mean_slopes)
+        mean_slopes[:, :n], slope_products[:, :n, :n] = 0, 1
+        covariances = second / counts[:, None, None] - _outer(levels)
+        # Centring on the sample's own mean takes the linear part out of every other probe's noise.
+        centring = np.tile(np.eye(size), (len(clouds), 1, 1))
+        centring[:, :, :n] -= mean_slopes[:, :, None] * (
+            probes.directions @ np.linalg.inv(probes.directions[:n])
+        )
+        levels[:, :n] = (means - means[0]) @ probes.directions[:n].T
+        quadrature = Quadrature.between(times, control)
+        return cls(
+            times,
+            clouds,
+            control if quadrature.controls is None else None,
+            quadrature,
+            probes,
+            means,
+            np.diff(levels, axis=0),
+            mean_slopes,
+            _pooled(centring @ covariances @ centring.mT, counts),
+            _pooled(slope_products, counts),
+        )
+
+    @property
+    def n_points(self) -> int:
+        return sum(len(cloud) for cloud in self.clouds)
+
+    def inputs(self, node: int, x: Array) -> Array:
+        """Inputs (D, P) for individuals `x` (P, n) of a node's snapshot."""
+        t, controls = float(self.times[self.quadrature.snapshots[node]]), self.quadrature.controls
+        u = self.control.at(t, x) if self.control is not None or controls is None else controls[node, None]  # type: ignore[union-attr]
+        return np.asarray(stack_inputs(t, x.T, u.T))
+
+    def integrals(self, functions: Callable[[Any], Any], count: int, device: Device) -> tuple[Array, Array]:
+        """`∫ E[f (g′ − E g′)] dt` and `∫ E[f g″] dt`, each (count, L − 1, T), for `count` functions f."""
+        xp, snapshots = device_namespace(device), self.quadrature.snapshots
+        slopes, curvatures = self.probes.recipes()
+        moments = np.zeros((len(snapshots), slopes.shape[1], count))
+        for batch in self._batches(
+            max(2 * BLOCK_VALUES // (count + 30), 512) if device == "cpu" else 1 << 18
+        ):
+            check_cancelled()
+            deviations, inputs = [], []
+            for node, chunk in batch:
+                cloud, mean = self.clouds[snapshots[node]], self.means[snapshots[node]]
+                deviations.append(_deviations(cloud[chunk], mean, len(cloud)))
+                inputs.append(self.inputs(node, deviations[-1].T + mean))
+            left, right = (
+                xp.permute_dims(xp.reshape(values, (values.shape[0], len(batch), -1)), (1, 0, 2))
+                for values in (
+                    self.probes.ingredients(xp.asarray(np.hstack(deviations))),
+                    functions(xp.asarray(np.hstack(inputs))),
+                )
+            )
+            for (node, _), total in zip(batch, to_numpy(left @ right.mT), strict=True):
+                moments[node] += total / len(self.clouds[snapshots[node]])
+        first = slopes @ moments - self.mean_slopes[snapshots][:, :, None] * moments[:, :1]
+        second = curvatures @ moments
+        first, second = (np.tensordot(self.quadrature.weights, values, 1) for values in (first, second))
+        return first.transpose(2, 0, 1), second.transpose(2, 0, 1)
+
+    def _batches(self, points: int) -> Iterator[list[tuple[int, slice]]]:
+        """Chunks of the nodes' clouds, with those of equal length together, about `points` at a time."""
+        chunks = [
+            (node, chunk)
+            for node, k in enumerate(self.quadrature.snapshots)
+            for chunk in slices(len(self.clouds[k]), 2 * points)
+        ]
+        for length, equal in groupby(chunks, lambda item: item[1].stop - item[1].start):
+            group = list(equal)
+            yield from (group[part] for part in slices(len(group), max(points // length, 1)))
+
+
+def _deviations(individuals: Array, mean: Array, count: int) -> Array:
+    """(n, P), stretched so that second moments about the sample's own mean are unbiased."""
+    return np.asarray((np.ascontiguousarray(individuals.T) - mean[:, None]) * (count / (count - 1)) ** 0.5)
+
+
+def _outer(rows: Array) -> Array:
+    return np.asarray(rows[:, :, None] * rows[:, None, :])
+
+
+def _pooled(covariances: Array, counts: Array) -> Array:
+    """Covariances of means. Each is averaged with its neighbours, or its own noise would bias the fit."""
+    order = np.arange(len(counts))
+    reach = max(_POOLED / (2.5 * counts.mean()), 1.0)
+    weights = counts * np.exp(-0.5 * ((order[:, None] - order) / reach) ** 2)
+    pooled = np.tensordot(weights / weights.sum(1, keepdims=True), covariances, 1)
+    size = covariances.shape[1]
+    ridge = (_RIDGE + size / weights.sum(1))[:, None, None] * np.diag(pooled.mean(0).diagonal() + 1e-6)
+    return np.asarray((pooled + ridge) / counts[:, None, None])
