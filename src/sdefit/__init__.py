@@ -15,15 +15,20 @@ from sdefit.model.learned import LearnedSDE, load
 from sdefit.model.score import Score
 from sdefit.model.sde import SDE, ExtrapolationWarning
 from sdefit.model.stepping import DivergenceError
+from sdefit.reporting.diagnosis import diagnose
+from sdefit.reporting.findings import Diagnosis, Finding
+from sdefit.reporting.pieces import hold_out
 
 __all__ = [
     "SDE",
     "Assessment",
+    "Diagnosis",
     "DivergenceError",
     "Estimate",
     "Experiment",
     "ExtrapolationWarning",
     "Feedback",
+    "Finding",
     "ForecastDensity",
     "LearnedSDE",
     "Names",
@@ -34,8 +39,10 @@ __all__ = [
     "assess",
     "cvar",
     "density_errors",
+    "diagnose",
     "estimate_density",
     "fit",
+    "hold_out",
     "load",
     "plan",
     "read",

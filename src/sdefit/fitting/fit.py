@@ -63,6 +63,7 @@ def fit(
     """
     # SciPy's solvers are most of the import time, so they load with the first fit.
     from sdefit.fitting.account import with_record
+    from sdefit.fitting.hard import harden_search
     from sdefit.fitting.search import Search
     from sdefit.fitting.sources import rows_from
     from sdefit.fitting.strong.fit import fit_strong
@@ -83,7 +84,8 @@ def fit(
         if experiments:
             check_same_system(rows.names, experiments[0].names, "runs")
         estimate = Search(rows, settings).run()
-        return with_record(estimate, rows, settings, len(experiments) + len(shards))
+        model = with_record(estimate, rows, settings, len(experiments) + len(shards))
+        return harden_search(model, estimate.choices, rows, centres) if constraint == "hard" else model
 
 
 def _check_options(options: Mapping[str, Any], method: Method) -> None:

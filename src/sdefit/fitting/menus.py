@@ -67,9 +67,9 @@ class Menus:
         """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
         menus, waves = [], [Wave(frequency) for frequency in frequencies]
         for choice in choices:
-            inputs = sorted(choice.inputs)
+            inputs = sorted(choice.inputs.intersection(self.inputs))
             terms = self._simple(inputs, [choice])
-            if TIME in inputs:
+            if TIME in choice.inputs:
                 terms += waves
             joint = [term for term in choice.priors if isinstance(term, Bumps) and is_joint(term)]
             if joint and last:
@@ -136,7 +136,7 @@ class Menus:
             for kept, prior in other.priors.items()
             if isinstance(kept, Bumps) and is_joint(kept) and prior.rates is not None
         ]
-        rates, inputs = np.max(alike, axis=0), sorted(choice.inputs)
+        rates, inputs = np.max(alike, axis=0), sorted(choice.inputs.intersection(self.inputs))
         if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
             rates[inputs] = np.where(
                 rates[inputs] > 0, rates[inputs], self._first_joint(inputs).rates[inputs]

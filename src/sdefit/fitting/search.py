@@ -15,8 +15,10 @@ from sdefit.fitting.selection import Choice, select
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.solve import Posterior, constrain_softly, solve_ridge
 from sdefit.fitting.terms import CONSTANT, Bumps, Menu, block_diagonal, is_affine, is_joint, lay_out
+from sdefit.fitting.transition.rows import TransitionRows
 from sdefit.kernels.domain import TIME, Domain
 from sdefit.kernels.parallel import map_blocks
+from sdefit.model.field import Field
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
 from sdefit.progress import announce
@@ -69,25 +71,38 @@ class Search:
         self.floor = tiny if floor is None else floor
 
     def run(self) -> Estimate:
+        scales = self.settings.scales_for(self.rows.names)
+        if scales is not None:
+            return self._one_kernel(self._linear(), self.domain.varies * self.domain.scale / scales)
+        estimate = self._choose_terms()
+        if self.settings.ridge is not None:
+            return self._one_kernel(estimate, estimate.finest_rates)
+        return self._checked_by_forecasts(estimate)
+
+    def _linear(self) -> Estimate:
         announce("measuring the noise")
         estimate = self._nothing()
         for _ in range(3):
             estimate = self._round(estimate, estimate.menus, Effort.GLANCE)
-        scales = self.settings.scales_for(self.rows.names)
-        if scales is None:
-            estimate = self._choose_terms(estimate)
-            if self.settings.ridge is None:
-                return estimate
-        rates = estimate.finest_rates if scales is None else self.domain.varies * self.domain.scale / scales
+        return estimate
+
+    def _one_kernel(self, estimate: Estimate, rates: Array) -> Estimate:
         for effort in (Effort.GLANCE, Effort.SAMPLE, Effort.SAMPLE, Effort.ALL):
             estimate = self._round(estimate, self.menus.fixed(rates), effort)
         return estimate
 
-    def _choose_terms(self, estimate: Estimate) -> Estimate:
+    def _choose_terms(self) -> Estimate:
+        estimate = self._linear()
         announce("choosing the inputs")
         waves = [w * float(self.domain.scale[TIME]) for w in self.rows.frequencies(estimate.model)]
         for effort in (Effort.GLANCE, Effort.SAMPLE):
             estimate = self._round(estimate, self.menus.wide(estimate.choices, waves), effort)
+        if isinstance(self.rows, TransitionRows):
+            if self.rows.withdraw_false_sensor(estimate.model):
+                return self._choose_terms()
+            if TIME in self.menus.inputs and self.rows.time_is_a_proxy(estimate.model):
+                self.menus.inputs.remove(TIME)
+                estimate = self._round(estimate, self.menus.wide(estimate.choices, waves), Effort.SAMPLE)
 
         announce("choosing the length scales")
         for _ in range(0 if estimate.is_affine else _MOST_REFINEMENTS):
@@ -101,6 +116,26 @@ class Search:
 
         announce("fitting all the data")
         return self._round(estimate, self.menus.narrow(estimate.choices, waves, last=True), Effort.ALL)
+
+    def _checked_by_forecasts(self, estimate: Estimate) -> Estimate:
+        """Where a state seems hidden, keep a nonlinear drift only if its free runs are clearly better."""
+        runs = (
+            self.rows.free_runs_if_in_doubt(estimate.model) if isinstance(self.rows, TransitionRows) else None
+        )
+        if runs is None:
+            return estimate
+        announce("checking by forecasts")
+        n, linear = self.domain.n_states, self._linear()
+        drift = self.menus.fixed(np.zeros(self.domain.size))[:n]
+        for _ in range(3):
+            linear = self._refit(linear, drift, Effort.GLANCE)
+        linear = self._refit(linear, drift, Effort.ALL)
+        tuned = runs.tuned(linear.model.drift_field)
+        if runs.prefers(estimate.model.drift_field, tuned):
+            return estimate
+        linear = self._refit(linear, self.menus.wide(linear.choices, [])[n:], Effort.SAMPLE)
+        linear = self._refit(linear, self.menus.narrow(linear.choices, [], last=True)[n:], Effort.ALL)
+        return replace(linear, model=_independently(tuned, linear.model))
 
     def _nothing(self) -> Estimate:
         """The model with no drift and no noise."""
@@ -168,3 +203,14 @@ class Search:
             for diagonal in (menus[n : 2 * n], [shared])
         )
         return scalar if scalar.evidence > separate.evidence else separate
+
+
+def _independently(drift: Field, model: LearnedSDE) -> LearnedSDE:
+    """The model with this drift, whose uncertainty is independent of the diffusion's."""
+    noise = model.diffusion_field
+    before, after = drift.spread.shape[2], noise.spread.shape[2]
+    return replace(
+        model,
+        drift_field=replace(drift, spread=np.pad(drift.spread, ((0, 0), (0, 0), (0, after)))),
+        diffusion_field=replace(noise, spread=np.pad(noise.spread, ((0, 0), (0, 0), (before, 0)))),
+    )

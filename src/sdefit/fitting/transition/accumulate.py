@@ -16,20 +16,13 @@ from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout, Output
 from sdefit.fitting.transition.noise import Residuals, StepNoise, diagonal_of
-from sdefit.fitting.transition.steps import Steps
+from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.parallel import block_slices, check_cancelled, slices
 from sdefit.model.learned import LearnedSDE
 
 _CHUNK = {"cpu": 16384, "cuda": 1 << 18}
 _WIDEST = 100  # past this many features, short blocks cost the matrix product more than the cache gains
-_SENSOR_SHARE = 0.25  # measurement noise mostly cancels between neighbouring steps
 _STEP_ERROR = 0.005  # of a step's squared deterministic move: what the time rule may leave in a residual
-
-
-def trust_in(durations: Any, long_step: float) -> Any:
-    """A weight that fades on steps across gaps in the record, where the time rule fails."""
-    square = (durations / long_step) * (durations / long_step)
-    return 1 / (1 + square * square * square * square)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,16 +32,15 @@ class Accumulator:
     layout: Layout
     pilot: LearnedSDE
     noise: StepNoise
-    long_step: float
-    typical_step: float
+    pace: Pace
     sensor_is_known: bool
     device: Device
 
     def __call__(self, steps: Steps) -> "Sums":
-        xp, total = device_namespace(self.device), Sums({}, [0.0] * len(self.layout.outputs), {}, 0)
+        xp, total = device_namespace(self.device), Sums.none()
         for chunk in slices(len(steps), _CHUNK[self.device]):
             check_cancelled()
-            total += self._sums(_Targets(self, Residuals(steps[chunk].on(xp), self.pilot, self.typical_step)))
+            total += self._sums(_Targets(self, Residuals(steps[chunk].on(xp), self.pilot, self.pace)))
         return total
 
     def equations(self, sums: "Sums") -> list[NormalEquations]:
@@ -92,8 +84,8 @@ class Accumulator:
     def levels(self) -> Array:
         """Each state's squared residual per unit time, as the diffusion's rows expect it."""
         speeds = (self.pilot.drift_field(self.pilot.support) ** 2).mean(1)
-        sensor = 2 * self.noise.sensor / self.typical_step
-        return np.asarray(self.noise.diffusion + sensor + _STEP_ERROR * self.typical_step * speeds)
+        sensor = 2 * self.noise.sensor / self.pace.typical
+        return np.asarray(self.noise.diffusion + sensor + _STEP_ERROR * self.pace.typical * speeds)
 
     def entry_precisions(self, pattern: Array) -> Array:
         """For an output of the diffusion, the information in each entry of the upper triangle."""
@@ -142,6 +134,10 @@ class Sums:
     scatter: dict[int, float]
     count: int
 
+    @classmethod
+    def none(cls) -> "Sums":
+        return cls({}, [], {}, 0)
+
     def __add__(self, other: "Sums") -> "Sums":
         if not (self.count and other.count):
             return self if self.count else other
@@ -160,7 +156,7 @@ class _Targets:
         self.job, self.residuals, self.steps = job, residuals, residuals.steps
         self.xp, self.durations = namespace(self.steps.start), self.steps.durations
         self.instruments = job.noise.instruments(residuals)
-        self.trust, self.count = trust_in(self.durations, job.long_step), len(self.steps)
+        self.trust, self.count = residuals.trust, len(self.steps)
         if job.noise.sensor.any():  # a first step has no earlier state to serve as its instrument
             self.trust = self.trust * self.xp.astype(self.steps.has_previous, self.trust.dtype)
 
@@ -187,7 +183,7 @@ class _Targets:
     def _drift(self, i: int) -> tuple[Any, Any, Any]:
         noise, weight = self.job.noise, self.trust * self.durations
         if not self.job.uniform:
-            sensor = _SENSOR_SHARE * 2 * float(noise.sensor[i] / noise.diffusion[i]) / self.durations
+            sensor = noise.sensor_share * 2 * float(noise.sensor[i] / noise.diffusion[i]) / self.durations
             weight = weight / (noise.relative(i, self._variances) + sensor)
         miss = self.residuals.current[i, :] / self.durations
         return weight, self._drift_at_instruments[i, :] + miss, miss
@@ -216,7 +212,7 @@ class _Targets:
         """State `i`'s squared residual here, as a multiple of its level."""
         noise = self.job.noise
         local = float(noise.diffusion[i]) * (noise.relative(i, self._variances) - 1)
-        sensor = 2 * float(noise.sensor[i]) * (1 / self.durations - 1 / self.job.typical_step)
+        sensor = 2 * float(noise.sensor[i]) * (1 / self.durations - 1 / self.job.pace.typical)
         return 1 + (local + sensor) / float(self.job.levels[i])
 
     @cached_property

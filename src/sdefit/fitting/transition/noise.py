@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from sdefit.arrays import Array, namespace
-from sdefit.fitting.transition.steps import Steps
+from sdefit.fitting.transition.memory import memory_factor
+from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.domain import TIME, stack_inputs
 from sdefit.model.learned import LearnedSDE
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.01
+_SHORT_SCALE = 0.25  # a length scale that few features are below, in standard deviations
 _WEIGHT_FLOOR = 0.05  # of the mean diffusion, so that no row is trusted without limit
 
 
@@ -22,7 +24,11 @@ class Residuals:
 
     steps: Steps
     pilot: LearnedSDE
-    typical_step: float
+    pace: Pace
+
+    @cached_property
+    def trust(self) -> Any:
+        return self.pace.trust(self.steps.durations)
 
     @cached_property
     def drift_at_start(self) -> Any:
@@ -40,7 +46,7 @@ class Residuals:
     def jacobian(self) -> Array:
         """The drift's mean slope in the state, faded out where steps are too long for a series in Δt."""
         slope = self.pilot.drift_field.slope[:, self.pilot.domain.states]
-        return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * self.typical_step / 2) ** 4))
+        return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * self.pace.typical / 2) ** 4))
 
     @cached_property
     def _previous_parts(self) -> tuple[Any, Any]:
@@ -68,6 +74,7 @@ class StepNoise:
     ----------
     diffusion : mean of `a`'s diagonal, including what the pilot's drift fails to explain
     sensor : variance of the measurement noise
+    sensor_share : how much of it is left in a sum over steps
     memory : the factor by which correlation between steps lessens their information
     control_response : (d, n), how a closed loop passes the last measurement on to the control
     pilot_mean : mean of the pilot's own diagonal, which turns it into relative weights
@@ -75,13 +82,15 @@ class StepNoise:
 
     diffusion: Array
     sensor: Array
+    sensor_share: float
     memory: Array
     control_response: Array
     pilot_mean: Array
 
     @classmethod
-    def measure(cls, residuals: Residuals, trust: Array, pinned_sensor: Array | None) -> "StepNoise":
-        steps, pilot = residuals.steps, residuals.pilot
+    def measure(cls, residuals: Residuals, in_order: Residuals, pinned_sensor: Array | None) -> "StepNoise":
+        """From a random sample of steps, and some steps in path order."""
+        steps, pilot, trust = residuals.steps, residuals.pilot, residuals.trust
         now, paired = residuals.current, trust * steps.has_previous
         products = now * residuals.previous * paired
         total, error = products.sum(1), np.linalg.norm(products, axis=1)
@@ -96,12 +105,15 @@ class StepNoise:
         least = (
             1e-10 * moves + 1e-20 * pilot.domain.scale[pilot.domain.states] ** 2 / pilot.domain.scale[TIME]
         )
-        positive = np.clip(correlation - error / (now**2 @ paired + 1e-300), 0, 0.95)
         response = np.zeros((pilot.domain.n_controls, len(sensor)))
         if sensor.any():
             response = _control_response(residuals, sensor > 0)
         mean = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
-        return cls(diffusion + least, sensor, (1 + positive) / (1 - positive), response, mean)
+        memory = memory_factor(in_order.steps, in_order.current * in_order.trust, diffusion + least, sensor)
+        # Measurement noise cancels between neighbouring steps, as far as their features are alike.
+        change = ((steps.start - steps.before) / pilot.domain.scale[:, None]) ** 2 @ paired
+        share = min(1.0, float(change.sum() / max(paired.sum(), 1e-300)) / (2 * _SHORT_SCALE**2))
+        return cls(diffusion + least, sensor, share, memory, response, mean)
 
     def instruments(self, residuals: Residuals) -> Any:
         """Inputs that are close to each step's start, yet free of the noise in its measurement."""

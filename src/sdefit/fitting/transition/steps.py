@@ -1,7 +1,8 @@
 """Cutting tracked paths into steps, a bounded part at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,11 +45,36 @@ class Steps:
     def has_previous(self) -> Any:
         return self.before[TIME, :] < self.start[TIME, :]
 
+    @cached_property
+    def places(self) -> Array:
+        """For steps in path order, how many steps of the same path come directly before each."""
+        follows = self.has_previous & np.append(False, self.start[TIME, 1:] == self.end[TIME, :-1])
+        order = np.arange(len(self))
+        return np.asarray(order - np.maximum.accumulate(np.where(follows, 0, order)))
+
     @classmethod
     def join(cls, many: Sequence["Steps"]) -> "Steps":
         if len(many) == 1:
             return many[0]
         return cls(*(np.hstack([getattr(s, name) for s in many]) for name in ("before", "start", "end")))
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The usual duration of a step, and the duration from which a step is rather a gap in the record."""
+
+    typical: float
+    gap: float
+
+    @classmethod
+    def of(cls, steps: Steps) -> "Pace":
+        typical, long = np.quantile(steps.durations, [0.5, 0.8]).tolist()
+        return cls(typical, 4 * long)
+
+    def trust(self, durations: Any) -> Any:
+        """A weight that fades on gaps, where the time rule fails."""
+        square = (durations / self.gap) * (durations / self.gap)
+        return 1 / (1 + square * square * square * square)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +88,8 @@ class Stretch:
     def rows(self) -> int:
         return int(self.run.states.shape[0] * self.run.states.shape[1])
 
-    def steps(self, share: float = 1.0, rng: np.random.Generator | None = None) -> tuple[Steps, int]:
-        """Steps between consecutive complete observations (a random `share`), and their full count."""
+    def steps(self, pick: Callable[[int], Array] | None = None) -> tuple[Steps, int]:
+        """Steps between consecutive complete observations (those that `pick(count)` lists), and the count."""
         times, states = self.run.times, self.run.states
         flat = states.reshape(-1, states.shape[2])
         seen = np.flatnonzero(~np.isnan(flat @ np.ones(states.shape[2])))
@@ -72,8 +98,7 @@ class Stretch:
         follows = np.append(False, path[1:] == path[:-1])
         last = np.flatnonzero(follows & (column > self.continues))
         count = len(last)
-        if rng is not None and share < 1:
-            last = last[rng.random(count) < share]
+        last = last[pick(count)] if pick else last
         starts, ends = (
             self._controls(path, column, follows) if count else (np.empty((self.run.n_controls, 0)),) * 2
         )

@@ -1,0 +1,85 @@
+"""One pass over the paths that counts their steps and keeps a bounded number for the search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdefit.arrays import Array
+from sdefit.data.experiment import Names, check_same_system
+from sdefit.data.shards import Shard
+from sdefit.fitting.transition.steps import Part, Steps, groups_in
+from sdefit.kernels.parallel import Executor, map_blocks
+from sdefit.progress import announce
+
+_SAMPLE_STEPS = 120_000
+_EXCERPT_STEPS = 12_000
+_MOST_EXCERPTS = 12
+_SHARD_ROWS = 1_000_000  # a guess: a shard's size is unknown until it is read
+_FEWEST_STEPS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A random `sample` of the `count` steps, and an `excerpt` of consecutive ones."""
+
+    sample: Steps
+    excerpt: Steps
+    count: int
+    names: Names
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    part: Part
+    seed: int
+    sample_steps: float
+    excerpt_steps: int
+
+
+def survey(parts: Sequence[Part], executor: Executor | None) -> Survey:
+    sizes = np.array([_SHARD_ROWS if isinstance(p, Shard) else sum(s.rows for s in p) for p in parts])
+    excerpts = set(np.linspace(0, len(parts) - 1, _MOST_EXCERPTS).astype(int).tolist())
+    tasks = [
+        _Task(
+            part, k, _SAMPLE_STEPS * sizes[k] / sizes.sum(), (k in excerpts) * _EXCERPT_STEPS // len(excerpts)
+        )
+        for k, part in enumerate(parts)
+    ]
+    found: list[Survey] = []
+    for done, surveys in enumerate(map_blocks(_survey_part, tasks, executor)):
+        announce("reading the steps", done / len(tasks))
+        found += surveys
+    count = sum(part.count for part in found)
+    if count < _FEWEST_STEPS:
+        raise ValueError(
+            f"the paths hold {count} steps between complete observations, and at least {_FEWEST_STEPS} are "
+            "needed; if each individual was seen once, the data are snapshots"
+        )
+    whole = _merged(found)
+    shuffled = whole.sample[np.random.default_rng(0).permutation(len(whole.sample))]
+    return Survey(shuffled, whole.excerpt, count, whole.names)
+
+
+def _survey_part(task: _Task) -> list[Survey]:
+    stretches = [stretch for group in groups_in(task.part) for stretch in group]
+    # Every observation but a path's first ends a step.
+    share = task.sample_steps / max(sum(stretch.rows - len(stretch.run.states) for stretch in stretches), 1)
+    rng, wanted, surveys = np.random.default_rng(task.seed), task.excerpt_steps, []
+
+    def pick(count: int) -> Array:
+        return np.append(np.arange(min(count, wanted)), np.flatnonzero(rng.random(count) < share))
+
+    for stretch in stretches:
+        steps, count = stretch.steps(pick)
+        taken = min(count, wanted)
+        surveys.append(Survey(steps[taken:], steps[:taken], count, stretch.run.names))
+        wanted -= taken
+    return [_merged(surveys)] if surveys else []
+
+
+def _merged(surveys: list[Survey]) -> Survey:
+    for names in {part.names for part in surveys}:
+        check_same_system(surveys[0].names, names, "one of the files")
+    sample, excerpt = Steps.join([s.sample for s in surveys]), Steps.join([s.excerpt for s in surveys])
+    return Survey(sample, excerpt, sum(part.count for part in surveys), surveys[0].names)
