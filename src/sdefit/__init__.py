@@ -1,5 +1,9 @@
 """Learn a controlled stochastic differential equation from paths or snapshots."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from sdefit import systems
 from sdefit.data.controls import Feedback, Sampled
 from sdefit.data.experiment import Experiment, Names
@@ -50,3 +54,12 @@ __all__ = [
     "systems",
     "value_at_risk",
 ]
+
+if TYPE_CHECKING:
+    from sdefit import plots as plots
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name == "plots":  # it loads Matplotlib
+            return importlib.import_module("sdefit.plots")
+        raise AttributeError(f"module 'sdefit' has no attribute {name!r}")

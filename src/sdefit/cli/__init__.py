@@ -20,9 +20,11 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
+app.command("sdefit.cli.demo:demo", help="Learn a simulated vehicle, and write a picture and a report.")
 app.command("sdefit.cli.fit:fit", help="Learn a model from tables, and save it.")
 app.command("sdefit.cli.simulate:simulate", help="Forecast paths from a saved model.")
 app.command("sdefit.cli.score:score", help="Measure a model's forecasts against held-out tables.")
+app.command("sdefit.cli.report:report", help="Say whether to trust a model, and write a page that shows why.")
 app.command("sdefit.cli.plan:plan", help="Find the control that best reaches a target, allowing for risk.")
 
 

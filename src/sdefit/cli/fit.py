@@ -13,6 +13,7 @@ from sdefit.cli.outputs import check_output
 from sdefit.cli.terminal import progress, say
 from sdefit.fitting.settings import Constraint, Method, Structure, check_choice
 from sdefit.kernels.radial import KERNELS
+from sdefit.reporting.diagnosis import alarms
 
 _STREAM_ABOVE_ROWS = 10_000_000
 
@@ -67,8 +68,10 @@ def fit(
         by_steps = not columns.snapshots and method in ("auto", "transition")
         stream = by_steps and (scheduler is not None or parquet_rows(files) > _STREAM_ABOVE_ROWS)
     with executor_at(scheduler) as executor, progress("reading"):
+        shards = sdefit.scan(files, **columns.keywords()) if stream else []
+        runs = [] if stream else columns.read(files)
         model = sdefit.fit(
-            sdefit.scan(files, **columns.keywords()) if stream else columns.read(files),
+            [*runs, *shards],
             method=method,
             diffusion=diffusion,
             constraint=constraint,
@@ -78,4 +81,6 @@ def fit(
         )
     model.save(output)
     say(model.summary())
+    for finding in alarms(model, runs or shards[0].load()):  # one shard is sample enough
+        say(finding)
     say(f"saved to {output}")

@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,9 @@ from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.density import ForecastDensity
 from sdefit.model.score import Score, score
 from sdefit.model.stepping import Batch, integrate
+
+if TYPE_CHECKING:
+    from sdefit.reporting.findings import Diagnosis
 
 Coefficient: TypeAlias = Callable[[Any, Array, Array], ArrayLike]
 
@@ -151,6 +154,19 @@ class SDE:
     ) -> Score:
         """Forecast each of `runs` from its first observations, and measure the error. Print the result."""
         return score(self, runs, rng, uncertainty)
+
+    def report(
+        self,
+        runs: Experiment | Iterable[Experiment] | None = None,
+        path: PathLike = "report.html",
+        *,
+        refit: bool = False,
+        rng: Seed = 0,
+    ) -> "Diagnosis":
+        """Write one HTML page: the verdict of `sdefit.diagnose`, which it returns, plots and settings."""
+        from sdefit.reporting.page import write_report  # it builds on this module, and loads Matplotlib
+
+        return write_report(self, runs, path, refit, rng)
 
     @property
     def sensor_noise(self) -> Array:

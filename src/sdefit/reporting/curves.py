@@ -1,0 +1,148 @@
+"""The drift and the diffusion, drawn only where the data was, and the memory in what they leave over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from sdefit.arrays import Array
+from sdefit.data.experiment import Names
+from sdefit.kernels.domain import TIME
+from sdefit.reporting.axes import FAINT, FAMILY, MODEL, PLAIN, input_label, label, legend, shown
+from sdefit.reporting.dynamics import Dynamics
+from sdefit.reporting.residuals import Echo
+
+_DRAWS = 60
+_LEAST_INFLUENCE = 0.03  # of the strongest input's
+_NEIGHBOURS = 0.15  # of the data, nearest to a slice
+_CELLS = 15
+_LINE_POINTS = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Coefficient:
+    """The drift of one state, given one index, or an entry of the diffusion matrix, given two."""
+
+    dynamics: Dynamics
+    entry: tuple[int] | tuple[int, int]
+
+    def __call__(self, z: Array, dynamics: Dynamics | None = None) -> Array:
+        source = dynamics or self.dynamics
+        return np.asarray((source.drift if len(self.entry) == 1 else source.diffusion)(z)[self.entry])
+
+    @property
+    def title(self) -> str:
+        states = [shown(self.dynamics.names.state[i]) for i in dict.fromkeys(self.entry)]
+        kind = (
+            "drift of" if len(self.entry) == 1 else "diffusion of" if len(states) == 1 else "noise shared by"
+        )
+        return f"{kind} {' and '.join(states)}"
+
+    @cached_property
+    def inputs(self) -> list[int]:
+        """The inputs that matter, the strongest first: those whose shuffling changes the value."""
+        z = self.dynamics.inputs[:, -500:]
+        values, order = self(z), np.random.default_rng(0).permutation(z.shape[1])
+        shuffled = (np.where(row[:, None], z[:, order], z) for row in np.eye(len(z), dtype=bool))
+        influence = np.array([np.abs(self(other) - values).mean() for other in shuffled])
+        least = max(_LEAST_INFLUENCE * influence.max(), 1e-9 * np.abs(values).mean())
+        return [int(i) for i in np.argsort(-influence) if influence[i] > least]
+
+    def band(self, z: Array) -> Array:
+        """The central 90% (2, P) over models that fit about as well."""
+        rng, model = np.random.default_rng(0), self.dynamics.model
+        draws = [self(z, replace(self.dynamics, model=model.draw(rng))) for _ in range(_DRAWS)]
+        band = self(z) + 1.645 * np.outer([-1, 1], np.std(draws, axis=0))
+        return np.asarray(np.maximum(band, 0) if self.is_variance else band)
+
+    @property
+    def is_variance(self) -> bool:
+        return len(self.entry) == 2 and len(set(self.entry)) == 1
+
+    def draw(self, ax: Axes, against: int | None = None) -> None:
+        """Slices along one input, by default the strongest, at up to three values of the next."""
+        names, z = self.dynamics.names, self.dynamics.inputs
+        along = (*self.inputs, 1 + self.entry[0])[0] if against is None else against
+        others = [i for i in self.inputs if i != along]
+        slices = list(self._slices(along, others))
+        for line, colour in zip(slices, FAMILY if len(slices) > 1 else [MODEL], strict=False):
+            ax.fill_between(line[along], *self.band(line), color=colour, alpha=0.2, lw=0)
+            ax.plot(
+                line[along],
+                self(line),
+                color=colour,
+                lw=1.8,
+                label=f"{line[others[0], 0]:.3g}" if others else None,
+            )
+        if others:
+            legend(ax, f"at {shown(names.inputs[others[0]])}")
+        rug, where = z[along, -200:], ax.get_xaxis_transform()
+        ax.plot(
+            rug, np.full(len(rug), 0.02), "|", color=FAINT, alpha=0.35, ms=6, transform=where, scalex=False
+        )
+        if self.is_variance:
+            ax.set_ylim(0, 1.15 * ax.get_ylim()[1])
+        label(ax, input_label(names, along), self.title)
+
+    def _slices(self, along: int, others: list[int]) -> Iterator[Array]:
+        """Lines (D, P) through observed points, each as long as the data near it reaches."""
+        z = self.dynamics.inputs
+        y = self.dynamics.domain.standardise(z)[others]
+        anchors = {}
+        for level in (0.15, 0.5, 0.85) if others else (0.5,):
+            anchor = 0
+            if others:
+                offset = np.abs(y[0] - np.quantile(y[0], level, method="nearest"))
+                near = np.flatnonzero(offset <= np.quantile(offset, 0.03))
+                anchor = near[(offset[near] + np.square(y[1:, near]).sum(0)).argmin()]
+            anchors[z[others[0], anchor] if others else 0] = anchor
+        for anchor in anchors.values():
+            distance = np.linalg.norm(y - y[:, [anchor]], axis=0)
+            reach = np.quantile(z[along, distance <= np.quantile(distance, _NEIGHBOURS)], [0.005, 0.995])
+            line = np.repeat(z[:, [anchor]], _LINE_POINTS, axis=1)
+            line[along] = np.linspace(reach[0], reach[1], _LINE_POINTS)
+            yield line
+
+    def draw_map(self, ax: Axes, plane: tuple[int, int]) -> None:
+        """The mean over the data in each cell of the plane of two inputs."""
+        z, names = self.dynamics.inputs, self.dynamics.names
+        cells = ax.hexbin(
+            z[plane[0]], z[plane[1]], C=self(z), gridsize=_CELLS, cmap="viridis", linewidths=0.3
+        )
+        ax.figure.colorbar(cells, ax=ax).set_label(self.title, **PLAIN)
+        label(ax, *(input_label(names, i) for i in plane))
+
+
+def draw_flow(ax: Axes, dynamics: Dynamics, states: tuple[int, int]) -> None:
+    """Arrows of the mean drift over the data in each cell of the plane of two states."""
+    points, drift = (
+        dynamics.inputs[[TIME + 1 + i for i in states]],
+        dynamics.drift(dynamics.inputs)[list(states)],
+    )
+    width = (np.ptp(points, axis=1)[:, None] + 1e-300) / _CELLS
+    corners = np.minimum((points - points.min(1)[:, None]) // width, _CELLS - 1)
+    cells, cell = np.unique(corners, axis=1, return_inverse=True)
+    arrows = np.array([np.bincount(cell.ravel(), row) for row in drift]) / np.bincount(cell.ravel())
+    centres = points.min(1)[:, None] + (cells + 0.5) * width
+    scale = float(np.quantile(np.linalg.norm(arrows / width, axis=0), 0.9)) or 1.0
+    ax.plot(*points, ".", color=FAINT, ms=2.5, mew=0, alpha=0.35, rasterized=True)
+    ax.quiver(
+        *centres, *arrows, color=MODEL, angles="xy", scale_units="xy", scale=scale, pivot="middle", zorder=3
+    )
+    label(ax, *(shown(dynamics.names.state[i]) for i in states))
+
+
+def draw_memory(ax: Axes, echoes: list[Echo], names: Names) -> None:
+    lengths = [echo.length for echo in echoes]
+    chance = np.array([2 * echo.error.max() for echo in echoes])
+    ax.fill_between(lengths, -chance, chance, color=FAINT, alpha=0.25, lw=0)
+    lines = ax.plot(lengths, [echo.correlation for echo in echoes], "o-", ms=3.5, lw=1.4)
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(lengths, map(str, lengths))
+    ax.set_ylim(-1, 1)
+    label(ax, "steps in a window", "correlation with the next")
+    for line, name in zip(lines, names.state, strict=True):
+        line.set_label(f" {shown(name)}")  # a leading underscore would hide it
+    legend(ax)

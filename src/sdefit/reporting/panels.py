@@ -1,0 +1,182 @@
+"""Which pictures a report shows, each as an SVG image that carries everything it needs."""
+
+import base64
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sdefit.arrays import Seed
+from sdefit.data.controls import Constant
+from sdefit.data.experiment import Experiment
+from sdefit.model.stepping import DivergenceError
+from sdefit.progress import announce
+from sdefit.reporting.axes import legend
+from sdefit.reporting.curves import Coefficient, draw_flow, draw_memory
+from sdefit.reporting.diagnosis import Examination
+from sdefit.reporting.dynamics import Dynamics, duration, sample_steps
+from sdefit.reporting.fans import Fan
+from sdefit.reporting.pieces import can_forecast, evenly, grouped, size
+from sdefit.reporting.residuals import Residuals
+
+_MOST_FANS = 4
+_FAN_PANELS = 12
+_CURVE_PANELS = 6
+_STYLE = {
+    "axes.edgecolor": "#c3c9d4",
+    "axes.formatter.limits": (-3, 5),
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.labelcolor": "#1f2430",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9.5,
+    "grid.color": "#eef0f4",
+    "svg.fonttype": "none",  # the browser then draws names in any script
+    "svg.hashsalt": "sdefit",
+    "xtick.color": "#5b6474",
+    "ytick.color": "#5b6474",
+}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`source` is a data URL."""
+
+    description: str
+    source: str
+    wide: bool
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    remark: str
+    panels: list[Panel]
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Draw the same whatever the user's settings are, and restore them afterwards."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+def panel(description: str, draw: Callable[[Axes], object], *, wide: bool = False) -> Panel:
+    # Fixed margins, as a layout engine would draw everything twice.
+    width = 7.8 if wide else 3.8
+    figure, image = Figure((width, 2.7)), io.BytesIO()
+    ax = figure.add_subplot()
+    figure.subplots_adjust(left=0.72 / width, right=1 - 0.12 / width, bottom=0.18, top=0.93)
+    draw(ax)
+    if len(figure.axes) > 1:  # room for a colour bar's labels
+        figure.subplots_adjust(right=1 - 0.45 / width)
+    if ax.get_xscale() == "linear":
+        ax.locator_params(nbins=9 if wide else 5)
+    figure.savefig(image, format="svg", dpi=160, metadata={"Date": None})
+    return Panel(
+        description, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}", wide
+    )
+
+
+def forecast_galleries(examination: Examination, rng: Seed) -> list[Gallery]:
+    """A few experiments, with the worst forecast among them."""
+    score, n = examination.diagnosis.score, len(examination.dynamics.names.state)
+    if score is None:
+        return []
+    groups = {group[0].label: group for group in grouped([r for r in examination.tests if can_forecast(r)])}
+    scored = sorted(score.experiments, key=lambda row: -np.nan_to_num(row.law_distance))
+    labels = [row.label for row in scored if row.label in groups] or list(groups)
+    count = int(np.clip(_FAN_PANELS // n, 1, _MOST_FANS))
+    worst, chosen = labels[0], {labels[0], *evenly(labels[1:], count - 1)}
+    galleries = []
+    for done, label in enumerate(label for label in groups if label in chosen):
+        announce("drawing the forecasts", done / len(chosen))
+        remark = "the worst of those scored" if label == worst and len(scored) > 1 else ""
+        galleries.append(_fan_gallery(examination.forecaster, max(groups[label], key=size), remark, rng))
+    return galleries
+
+
+def _fan_gallery(dynamics: Dynamics, run: Experiment, remark: str, rng: Seed) -> Gallery:
+    names, title = dynamics.names, f"Experiment {run.label}" if run.label.startswith("#") else run.label
+    try:
+        fan = Fan.of(dynamics, run, rng)
+    except DivergenceError as error:
+        return Gallery(title, str(error), [])
+    remarks, few = [remark], len(names.state) <= 2
+    if isinstance(run.control, Constant):
+        remarks += [
+            f"{name} = {value:.4g}" for name, value in zip(names.control, run.control.value, strict=True)
+        ]
+    if len(fan.parts) > 1:
+        remarks.append(
+            f"the forecast restarts from the data every {duration(np.ptp(fan.parts[0].times), names)}"
+        )
+    controls = range(min(len(names.control), 3) * fan.has_control)
+    panels, alone = [], few and (fan.is_record or len(names.state) == 1)
+    for i, name in enumerate(names.state):
+        panels.append(panel(f"Forecast of {name} against the data", partial(fan.draw, state=i), wide=alone))
+        if alone and i < len(controls):
+            panels.append(panel(f"Control {names.control[i]}", partial(fan.draw_control, channel=i)))
+        elif alone:
+            panels.append(panel(f"Distribution of {name}", partial(_distribution, fan, i)))
+    for i in controls[len(names.state) * alone :]:
+        panels.append(panel(f"Control {names.control[i]}", partial(fan.draw_control, channel=i)))
+    return Gallery(title, " · ".join(filter(None, remarks)), panels)
+
+
+def _distribution(fan: Fan, state: int, ax: Axes) -> None:
+    fan.draw_distribution(ax, state)
+    legend(ax)
+
+
+def drift_panels(dynamics: Dynamics) -> list[Panel]:
+    drifts = [Coefficient(dynamics, (i,)) for i in range(len(dynamics.names.state))]
+    panels = _curve_panels(drifts)
+    if len(drifts) == 2 and any({1, 2} & set(drift.inputs) for drift in drifts):
+        panels.append(panel("The drift as arrows", partial(draw_flow, dynamics=dynamics, states=(0, 1))))
+    return panels
+
+
+def diffusion_entries(dynamics: Dynamics) -> list[Coefficient]:
+    """The diagonal, then the entries above it that are not zero, the strongest correlations first."""
+    sizes = np.abs(dynamics.diffusion(dynamics.inputs)).mean(2)
+    shared = sizes / (np.sqrt(np.outer(sizes.diagonal(), sizes.diagonal())) + 1e-300)
+    pairs = [(i, j) for i, j in itertools.combinations(range(len(sizes)), 2) if shared[i, j] > 1e-6]
+    strongest = sorted(pairs, key=lambda pair: -shared[pair])[:_CURVE_PANELS]
+    return [Coefficient(dynamics, entry) for entry in [*((i, i) for i in range(len(sizes))), *strongest]]
+
+
+def diffusion_panels(entries: list[Coefficient]) -> list[Panel]:
+    """Constant entries are left to a table, unless there are few."""
+    drawn = [entry for entry in entries if entry.inputs or (entry.is_variance and len(entries) <= 3)]
+    maps = [entry for entry in drawn if len(entries) <= 3 and len(entry.inputs) > 1]
+    return _curve_panels(drawn, most=1 if maps else 2) + [
+        panel(f"Map of the {e.title}", partial(e.draw_map, plane=(min(e.inputs[:2]), max(e.inputs[:2]))))
+        for e in maps
+    ]
+
+
+def _curve_panels(coefficients: list[Coefficient], most: int = 3) -> list[Panel]:
+    each = int(np.clip(_CURVE_PANELS // max(len(coefficients), 1), 1, most))
+    return [
+        panel(f"The {coefficient.title}", partial(coefficient.draw, against=against))
+        for coefficient in coefficients
+        for against in [*coefficient.inputs[:each]] or [1 + coefficient.entry[0]]
+    ]
+
+
+def memory_panels(examination: Examination) -> list[Panel]:
+    dynamics, steps = examination.dynamics, sample_steps(examination.runs)
+    echoes = [] if steps is None else Residuals(dynamics, steps).echoes
+    draw = partial(draw_memory, echoes=echoes, names=dynamics.names)
+    return [panel("Memory in the model's errors", draw, wide=True)] if len(echoes) > 1 else []

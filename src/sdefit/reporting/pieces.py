@@ -1,0 +1,118 @@
+"""Taking parts of experiments: to hold some out, and to bound the work on the rest."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from sdefit.data.experiment import Experiment, as_experiments
+from sdefit.model.forecast import CLOUD
+
+Item = TypeVar("Item")
+ALL = slice(None)
+
+
+def hold_out(
+    runs: Experiment | Iterable[Experiment], *, share: float = 0.2
+) -> tuple[list[Experiment], list[Experiment]]:
+    """Split data into a part to fit and a part to test on.
+
+    With three experiments or more, whole ones are held out, evenly spaced in their order. With fewer, each
+    gives up some of its individuals or, if it has fewer than five, the end of its record.
+
+    Parameters
+    ----------
+    share : float
+        About how much to hold out, up to a half.
+    """
+    if not 0 < share <= 0.5:
+        raise ValueError(f"share must be above 0 and at most 0.5, not {share}")
+    experiments = as_experiments(runs)
+    groups = grouped(experiments)
+    if len(groups) < 3 <= len(experiments):  # paths with times of their own
+        groups = [[run] for run in experiments]
+    if len(groups) < 3:
+        halves = [_split(run, share) for run in experiments]
+        return [kept for kept, _ in halves], [held for _, held in halves]
+    held = evenly(range(len(groups)), max(round(share * len(groups)), 1))
+    return (
+        [run for i, group in enumerate(groups) if i not in held for run in group],
+        [run for i in held for run in groups[i]],
+    )
+
+
+def _split(run: Experiment, share: float) -> tuple[Experiment, Experiment]:
+    if individuals(run) >= 5 and run.tracked:
+        held = np.array(evenly(range(individuals(run)), max(round(share * individuals(run)), 1)))
+        kept, test = (
+            replace(run, observations=run.states[paths], control=run.control.for_paths(paths))
+            for paths in (np.setdiff1d(np.arange(individuals(run)), held), held)
+        )
+        return kept, test
+    if individuals(run) >= 5:
+        rng = np.random.default_rng(0)
+        parts = [
+            np.split(rng.permutation(cloud), [max(round(share * len(cloud)), 1)]) for cloud in run.samples
+        ]
+        few, most = zip(*parts, strict=True)
+        return replace(run, observations=most), replace(run, observations=few)
+    cut = round((1 - share) * len(run.times))
+    if min(cut, len(run.times) - cut) < 2:
+        raise ValueError(
+            f"{run} is too short to hold out a share of {share}; record more, or raise the share"
+        )
+    return piece(run, rows=slice(cut)), piece(run, rows=slice(cut, None))
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` items, from the middles of equal stretches."""
+    count = min(count, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def grouped(runs: Sequence[Experiment]) -> list[list[Experiment]]:
+    """The runs that share a label, together."""
+    groups: dict[str | int, list[Experiment]] = {}
+    for i, run in enumerate(runs):
+        groups.setdefault(run.label or i, []).append(run)
+    return list(groups.values())
+
+
+def individuals(run: Experiment) -> int:
+    """How many paths there are, or how many individuals in the smallest snapshot."""
+    return len(run.states) if run.tracked else min(map(len, run.samples))
+
+
+def size(run: Experiment) -> int:
+    """How many rows have every state."""
+    return int((~np.isnan(run.states).any(2)).sum()) if run.tracked else sum(map(len, run.samples))
+
+
+def is_record(run: Experiment) -> bool:
+    """Whether each path is forecast by itself, there being too few to stand for a distribution."""
+    return run.tracked and len(run.states) < CLOUD
+
+
+def can_forecast(run: Experiment) -> bool:
+    """Whether something was observed after a complete start."""
+    if not run.tracked:
+        return len(run.times) > 1
+    seen = ~np.isnan(run.states)
+    started = np.logical_or.accumulate(seen.all(2), axis=1)
+    return bool((started[:, :-1, None] & seen[:, 1:]).any())
+
+
+def piece(run: Experiment, *, paths: slice = ALL, rows: slice = ALL) -> Experiment:
+    """Some of the individuals at some of the times."""
+    observations = run.states[paths, rows] if run.tracked else tuple(c[paths] for c in run.samples[rows])
+    return replace(
+        run, times=run.times[rows], observations=observations, control=run.control.for_paths(paths)
+    )
+
+
+def thinned(run: Experiment, count: int) -> Experiment:
+    """At most `count` individuals, taken at regular intervals."""
+    if run.tracked:
+        return piece(run, paths=slice(None, None, -(-len(run.states) // count)))
+    return replace(run, observations=tuple(cloud[:: -(-len(cloud) // count)] for cloud in run.samples))
