@@ -2,9 +2,13 @@
 
 import math
 import warnings
+from dataclasses import replace
 from functools import partial
 
 from sdefit.data.experiment import Experiment
+from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.hard import harden
+from sdefit.fitting.layout import Layout
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.strong.bandwidths import choose_bandwidths
 from sdefit.fitting.strong.matching import Candidate, Matching
@@ -26,8 +30,6 @@ def fit_strong(
     """The paper's estimator. With all of `record.settings` pinned, there is no search."""
     if settings.sensor_noise is not None:
         raise ValueError('method="strong" does not model sensor_noise; leave it out, or use method="auto"')
-    if settings.constraint == "hard":
-        raise ValueError('method="strong" has only the soft constraint; pass constraint="soft"')
     scales = settings.scales_for(runs[0].names)
     with serial_blas():
         announce("estimating densities")
@@ -67,4 +69,15 @@ def _solve(matching: Matching, candidate: Candidate, points: list[Points]) -> Le
     equations_for = partial(strong_equations, points=points, executor=matching.executor)
     unknowns = matching.unknowns(candidate.length_scales, candidate.diffusion)
     weights = matching.solve_softly(candidate, unknowns, equations_for(unknowns.layout))
-    return matching.model(candidate, unknowns, weights)
+    model = matching.model(candidate, unknowns, weights)
+    if matching.settings.constraint == "soft":
+        return model
+
+    def over_ridge(layout: Layout) -> NormalEquations:
+        found = equations_for(layout)
+        penalty = found.count * candidate.ridge
+        return replace(found, gram=found.gram / penalty, moment=found.moment / penalty)
+
+    drift = replace(unknowns.layout, outputs=unknowns.layout.outputs[: model.domain.n_states])
+    prior = unknowns.prior[: drift.size, : drift.size]
+    return harden(model, drift, prior, over_ridge, matching.settings.centres, uncertain=False)
