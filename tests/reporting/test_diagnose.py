@@ -180,9 +180,8 @@ def test_measurement_noise_is_reported_whether_or_not_the_model_has_it():
     finding = sdefit.diagnose(model)["measurement noise"]
     assert finding.level == "note"
     assert f"{model.sensor_noise[0]:.3g}" in finding.sentence
-    assert "measurement noise" in {
-        finding.check for finding in alarms(fit_linear(run, sensor_noise=0), [run])
-    }
+    (missed,) = alarms(follower(), [record(run.states, 0.05, control=0.0)])
+    assert "noise of about ± 0.1." in missed.sentence
 
 
 def test_a_snapshot_fit_says_what_it_cannot_know(training):

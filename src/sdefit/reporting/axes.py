@@ -1,5 +1,6 @@
 """What all the plots share: colours, and labels in which users' text stays text."""
 
+import textwrap
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -34,11 +35,27 @@ def input_label(names: Names, index: int) -> str:
 
 def label(ax: Axes, x: str, y: str) -> None:
     ax.set_xlabel(x, **PLAIN)
-    ax.set_ylabel(y, **PLAIN)
+    ax.set_ylabel(wrapped(y), **PLAIN)
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, _LONGEST_NAME + 2)
 
 
 def legend(ax: Axes, title: str | None = None) -> None:
-    box = ax.legend(title=title, fontsize="small", title_fontsize="small", framealpha=0.7, edgecolor="none")
+    """With a title, it is one row along the top."""
+    box = ax.legend(
+        title=title,
+        loc="upper center" if title else "best",
+        ncols=3 if title else 1,
+        fontsize="small",
+        title_fontsize="small",
+        handlelength=1.4,
+        columnspacing=1.0,
+        borderaxespad=0.0,
+        framealpha=0.7,
+        edgecolor="none",
+    )
     for text in (box.get_title(), *box.get_texts()):
         text.set(**PLAIN)
 

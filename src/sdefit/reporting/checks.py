@@ -94,13 +94,14 @@ def _measurement_noise(dynamics: Dynamics, residuals: Residuals | None) -> Itera
         sentences.append(
             f"Readings come in steps of {listed(f'{q:.2g} for {name}' for name, q in spacings if q)}."
         )
-    missed = states[first.clear & (first.correlation < 0) & (noise == 0)] if first else states[:0]
-    if missed.size:
+    if residuals and first and (missed := first.clear & (first.correlation < 0) & (noise == 0)).any():
+        size = np.sqrt(-first.correlation[missed]) * residuals.errors[missed][:, residuals.unbroken].std(1)
         sentences.append(
-            f"Each error in {listed(missed)} tends to be undone by the next, as measurement noise is, "
-            "but the model has none there. If it was fitted to such data, its diffusion is too large."
+            f"Each error in {listed(states[missed])} tends to be undone by the next, as by measurement noise "
+            f"of about {listed(f'± {std:.2g}' for std in size)}. The model has no such noise, "
+            "so its diffusion may be too large."
         )
-        remedy = "Fit tracked paths with the default method, which separates the two."
+        remedy = "If that is the sensor's, give its size to sdefit.fit as sensor_noise=, with tracked paths."
         yield Finding("measurement noise", "caution", " ".join(sentences), remedy)
     elif sentences:
         remedy = "Simulated paths are the true states, so they are smoother than the readings."

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.kernels.domain import TIME
-from sdefit.reporting.axes import FAINT, FAMILY, MODEL, PLAIN, input_label, label, legend, shown
-from sdefit.reporting.dynamics import Dynamics
+from sdefit.reporting.axes import FAINT, FAMILY, MODEL, PLAIN, input_label, label, legend, shown, wrapped
+from sdefit.reporting.dynamics import Dynamics, rounded
 from sdefit.reporting.residuals import Echo
 
 _DRAWS = 60
@@ -74,16 +74,16 @@ class Coefficient:
                 self(line),
                 color=colour,
                 lw=1.8,
-                label=f"{line[others[0], 0]:.3g}" if others else None,
+                label=rounded(line[others[0], 0]) if others else None,
             )
-        if others:
-            legend(ax, f"at {shown(names.inputs[others[0]])}")
         rug, where = z[along, -200:], ax.get_xaxis_transform()
         ax.plot(
             rug, np.full(len(rug), 0.02), "|", color=FAINT, alpha=0.35, ms=6, transform=where, scalex=False
         )
-        if self.is_variance:
-            ax.set_ylim(0, 1.15 * ax.get_ylim()[1])
+        low, high = 0.0 if self.is_variance else ax.get_ylim()[0], ax.get_ylim()[1]
+        ax.set_ylim(low, high + (0.25 if others else 0.1) * (high - low))
+        if others:
+            legend(ax, f"at {shown(names.inputs[others[0]])}")
         label(ax, input_label(names, along), self.title)
 
     def _slices(self, along: int, others: list[int]) -> Iterator[Array]:
@@ -111,7 +111,7 @@ class Coefficient:
         cells = ax.hexbin(
             z[plane[0]], z[plane[1]], C=self(z), gridsize=_CELLS, cmap="viridis", linewidths=0.3
         )
-        ax.figure.colorbar(cells, ax=ax).set_label(self.title, **PLAIN)
+        ax.figure.colorbar(cells, ax=ax).set_label(wrapped(self.title), **PLAIN)
         label(ax, *(input_label(names, i) for i in plane))
 
 

@@ -113,7 +113,12 @@ def typical_step(runs: Sequence[Experiment]) -> float:
     return float(np.median(np.concatenate([np.diff(run.times[:10_000]) for run in evenly(runs, _MOST_RUNS)])))
 
 
+def rounded(value: float) -> str:
+    """Three digits, as 1460 rather than 1.46e+03."""
+    return f"{float(f'{value:.3g}'):g}"
+
+
 def duration(value: float, names: Names) -> str:
     """A length of time in words."""
-    number, unit = f"{float(f'{value:.3g}'):g}", names.time_unit or ""
+    number, unit = rounded(value), names.time_unit or ""
     return f"{number} {unit.removesuffix('s') if number == '1' else unit}".strip()

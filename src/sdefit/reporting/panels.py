@@ -72,7 +72,7 @@ def house_style() -> Iterator[None]:
 
 
 def panel(description: str, draw: Callable[[Axes], object], *, wide: bool = False) -> Panel:
-    # Fixed margins, as a layout engine would draw everything twice.
+    # Margins are set by hand, as a layout engine would draw everything twice.
     width = 7.8 if wide else 3.8
     figure, image = Figure((width, 2.7)), io.BytesIO()
     ax = figure.add_subplot()
@@ -82,6 +82,8 @@ def panel(description: str, draw: Callable[[Axes], object], *, wide: bool = Fals
         figure.subplots_adjust(right=1 - 0.45 / width)
     if ax.get_xscale() == "linear":
         ax.locator_params(nbins=9 if wide else 5)
+    if (labels := ax.yaxis.get_tightbbox()) and (overhang := 3 - labels.x0) > 0:
+        figure.subplots_adjust(left=min(figure.subplotpars.left + overhang / figure.bbox.width, 0.4))
     figure.savefig(image, format="svg", dpi=160, metadata={"Date": None})
     return Panel(
         description, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}", wide
