@@ -63,11 +63,18 @@ class Menus:
             terms.append(self._first_joint(self.inputs))
         return [self._offer(choice.menu, terms) for choice in choices]
 
-    def narrow(self, choices: Sequence[Choice], frequencies: Iterable[float], *, last: bool) -> list[Menu]:
+    def narrow(
+        self,
+        choices: Sequence[Choice],
+        frequencies: Iterable[float],
+        *,
+        last: bool,
+        every_input: bool = False,
+    ) -> list[Menu]:
         """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
         menus, waves = [], [Wave(frequency) for frequency in frequencies]
         for choice in choices:
-            inputs = sorted(choice.inputs.intersection(self.inputs))
+            inputs = self.inputs if every_input else sorted(choice.inputs.intersection(self.inputs))
             terms = self._simple(inputs, [choice])
             if TIME in choice.inputs:
                 terms += waves
@@ -75,7 +82,7 @@ class Menus:
             if joint and last:
                 terms += joint
             elif joint and len(inputs) > 1:
-                terms.append(self._finer_joint(choice, choices))
+                terms.append(self._finer_joint(choice, choices, inputs))
             elif (
                 not last and 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors))
             ):
@@ -127,7 +134,7 @@ class Menus:
         rates[inputs] = 1.5 / len(inputs) ** 0.5
         return self._covering(rates, _FIRST_CENTRES)
 
-    def _finer_joint(self, choice: Choice, choices: Sequence[Choice]) -> Bumps:
+    def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> Bumps:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""
         alike = [
             np.where(prior.rates > 0.9 * kept.rates, 1.8, 1.2) * prior.rates
@@ -136,7 +143,7 @@ class Menus:
             for kept, prior in other.priors.items()
             if isinstance(kept, Bumps) and is_joint(kept) and prior.rates is not None
         ]
-        rates, inputs = np.max(alike, axis=0), sorted(choice.inputs.intersection(self.inputs))
+        rates = np.max(alike, axis=0)
         if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
             rates[inputs] = np.where(
                 rates[inputs] > 0, rates[inputs], self._first_joint(inputs).rates[inputs]
@@ -153,7 +160,10 @@ class Menus:
 def wants_detail(choices: Sequence[Choice]) -> bool:
     """Whether some kernel was chosen at the shortest length scale on offer."""
     return any(
-        isinstance(term, Bumps) and prior.rates is not None and (prior.rates > 0.9 * term.rates).any()
+        isinstance(term, Bumps)
+        and prior.rates is not None
+        and (prior.rates > 0.9 * term.rates).any()
+        and (is_joint(term) or term.size < 1.5 * _FINEST_DETAIL)
         for choice in choices
         for term, prior in choice.priors.items()
     )

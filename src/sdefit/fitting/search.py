@@ -9,6 +9,7 @@ import numpy as np
 from sdefit.arrays import Array
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.evidence import Prior
+from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.menus import Menus, wants_detail
 from sdefit.fitting.rows import Effort, Rows
 from sdefit.fitting.selection import Choice, select
@@ -16,6 +17,7 @@ from sdefit.fitting.settings import Settings
 from sdefit.fitting.solve import Posterior, constrain_softly, solve_ridge
 from sdefit.fitting.terms import CONSTANT, Bumps, Menu, block_diagonal, is_affine, is_joint, lay_out
 from sdefit.fitting.transition.rows import TransitionRows
+from sdefit.fitting.weak.rows import WeakRows
 from sdefit.kernels.domain import TIME, Domain
 from sdefit.kernels.parallel import map_blocks
 from sdefit.model.field import Field
@@ -24,7 +26,7 @@ from sdefit.model.record import Record
 from sdefit.progress import announce
 
 _SUPPORT = 2000
-_MOST_REFINEMENTS = 3
+_MOST_REFINEMENTS = {False: 3, True: 6}
 _FLOOR = 1e-9  # κ, in units of a state's variance over the time span
 
 
@@ -77,7 +79,22 @@ class Search:
         estimate = self._choose_terms()
         if self.settings.ridge is not None:
             return self._one_kernel(estimate, estimate.finest_rates)
+        if isinstance(self.rows, WeakRows):
+            return self._checked_by_simulation(estimate, self.rows.forecasts())
         return self._checked_by_forecasts(estimate)
+
+    def _checked_by_simulation(self, estimate: Estimate, forecasts: list[Forecast]) -> Estimate:
+        """Rows hold only where the data is, so a model can fit them and still send paths astray."""
+
+        def error(candidate: Estimate) -> float:
+            return float(
+                np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts)))
+            )
+
+        if estimate.is_affine or (own := error(estimate)) < 1.0 * np.mean([f.floor for f in forecasts]):
+            return estimate
+        errors = [error(candidate) for candidate in self._runners_up]
+        return self._runners_up[int(np.argmin(errors))] if min(errors) < 0.85 * own else estimate
 
     def _linear(self) -> Estimate:
         announce("measuring the noise")
@@ -105,11 +122,20 @@ class Search:
                 estimate = self._round(estimate, self.menus.wide(estimate.choices, waves), Effort.SAMPLE)
 
         announce("choosing the length scales")
-        for _ in range(0 if estimate.is_affine else _MOST_REFINEMENTS):
-            estimate = self._round(
-                estimate, self.menus.narrow(estimate.choices, waves, last=False), Effort.SAMPLE
-            )
-            if not wants_detail(estimate.choices):
+        # While the noise is overstated, one input can pass for another, so all stay on offer if that is cheap.
+        cheap = len(self.menus.inputs) <= 4 and (self.rows.couples_outputs or self.rows.count < 30_000)
+        self._runners_up = [estimate]
+        for _ in range(0 if estimate.is_affine else _MOST_REFINEMENTS[self.rows.couples_outputs]):
+            before = estimate.evidence
+            menus = self.menus.narrow(estimate.choices, waves, last=False, every_input=cheap)
+            estimate = self._round(estimate, menus, Effort.SAMPLE)
+            self._runners_up.append(estimate)
+            # Coupled rows have unit noise only once the pilot's misfit has stopped shrinking.
+            if (
+                estimate.evidence < 1.1 * before
+                if self.rows.couples_outputs
+                else not wants_detail(estimate.choices)
+            ):
                 break
         if self.settings.diffusion == "auto":
             estimate = self._scalar_if_better(estimate, waves)
@@ -164,7 +190,7 @@ class Search:
         model, weights = pilot.model, mean
         if not menus[-1].is_drift:
             weights = constrain_softly(Posterior(mean, spread), layout, self.support, self.floor)
-        spread = spread if effort is Effort.ALL else spread[:, :0]
+        spread = spread if effort is Effort.ALL or self.rows.couples_outputs else spread[:, :0]
         if not menus[-1].is_drift:
             model = replace(model, diffusion_field=layout.diffusion_field(weights, spread))
         if menus[0].is_drift:

@@ -172,18 +172,18 @@ class _Search:
             )
 
     def try_instead(self, slot: _Slot, simple: Sequence[_Slot]) -> None:
-        """Offer a kernel in place of the terms that it could stand for, and then those again."""
-        before, evidence, joint = self.priors, self.evidence, is_joint(slot.term)
-        rivals = [
-            other
-            for other in before
-            if other.output == slot.output
-            and other is not slot
-            and not is_affine(other.term)
-            and set(other.term.inputs) <= set(slot.term.inputs)
-        ]
-        if (slot in before) if joint else not rivals:
-            return
+        """Offer a kernel in place of the terms that it could stand for, then in place of all the others."""
+        inputs, joint = set(slot.term.inputs), is_joint(slot.term)
+        others = [s for s in self.priors if s.output == slot.output and s is not slot and not s.required]
+        bent = [s for s in others if not is_affine(s.term)]
+        alike = [s for s in bent if inputs.issuperset(s.term.inputs)]
+        if (slot not in self.priors) if joint else alike:
+            self._swap(slot, alike, simple)
+        if not joint and len(bent) > len(alike):  # along one path, time and each state can mimic one another
+            self._swap(slot, others, simple)
+
+    def _swap(self, slot: _Slot, rivals: list[_Slot], simple: Sequence[_Slot]) -> None:
+        before, evidence = self.priors, self.evidence
         self._set({s: prior for s, prior in before.items() if s not in rivals})
         self._reconsider(slot)
         if slot in self.priors and self.evidence > evidence - 0.1 * self.priors[slot].gain - 10:

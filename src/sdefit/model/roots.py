@@ -60,3 +60,8 @@ def times_noise(factor: Any, noise: Any) -> Any:
     if factor.shape[2] == 1:
         return factor[:, :, 0] @ noise
     return namespace(factor).sum(factor * noise[None, :, :], axis=1)
+
+
+def diagonal_of(a: Any) -> Any:
+    """The variances (n, P) of either form of `a`."""
+    return a if a.ndim == 2 else namespace(a).stack([a[i, i, :] for i in range(a.shape[0])])

@@ -16,7 +16,7 @@ from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.data.controls import Constant, Control, Feedback, Sampled
 from sdefit.kernels.parallel import check_cancelled
 from sdefit.limits import MAX_INNER_STEPS
-from sdefit.model.roots import root, times_noise
+from sdefit.model.roots import diagonal_of, root, times_noise
 
 _DRIFT_CHANGE = 0.1  # of a half step's move; for a relaxation rate θ this is θh
 _DIFFUSION_CHANGE = 0.3
@@ -174,11 +174,11 @@ class Stepper:
         # A state that starts from rest has hardly moved yet, so its drift is judged over a longer time.
         reach = np.maximum(travel, self.recent_move) + change * (self.span * 1e-5) + 1e-300
         if h < 1e-3 * self.span:  # a noiseless state can chatter on a switch, however short the step
-            reach += 0.02 * _size(self.x - self.start) * (_size(_variances(step.a)) == 0)
+            reach += 0.02 * _size(self.x - self.start) * (_size(diagonal_of(step.a)) == 0)
         excess = h * float((change / reach).max()) / _DRIFT_CHANGE
         if step.a_change is not None:
-            level = _size(_variances(step.a)) + reach**2 * (0.1 / self.longest) + 1e-300
-            ratio = float((_size(_variances(step.a_change)) / level).max()) / _DIFFUSION_CHANGE
+            level = _size(diagonal_of(step.a)) + reach**2 * (0.1 / self.longest) + 1e-300
+            ratio = float((_size(diagonal_of(step.a_change)) / level).max()) / _DIFFUSION_CHANGE
             excess = float(np.maximum(excess, ratio * ratio))
         if excess <= _REJECT_ABOVE:
             self.recent_move = np.maximum(0.98 * self.recent_move, 0.5 * travel)
@@ -189,10 +189,6 @@ def _size(values: Any) -> Array:
     """The root mean square of each row."""
     squares: Array = to_numpy(namespace(values).vecdot(values, values))
     return np.sqrt(squares / int(values.shape[1]))
-
-
-def _variances(a: Any) -> Any:
-    return a if a.ndim == 2 else namespace(a).stack([a[i, i, :] for i in range(a.shape[0])])
 
 
 def _unchanged(old: Any, new: Any) -> bool:

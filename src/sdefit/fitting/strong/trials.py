@@ -1,6 +1,5 @@
 """The two ways to judge a candidate: its held-out residual, which is cheap, and its held-out forecasts."""
 
-from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
@@ -8,51 +7,18 @@ from scipy.linalg import cho_factor, cho_solve
 
 from sdefit.arrays import Array
 from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.strong.bandwidths import evenly
-from sdefit.fitting.strong.frame import Clouds
 from sdefit.fitting.strong.matching import Candidate, Matching, Unknowns
 from sdefit.fitting.strong.points import Points
 from sdefit.fitting.strong.rows import strong_equations
 from sdefit.fitting.strong.smoothing import Bandwidths
 from sdefit.kernels.domain import TIME
-from sdefit.model.distance import law_distance
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.stepping import Batch, DivergenceError, integrate
 
 _FOLDS, _FEWEST_TO_HOLD_OUT = 3, 5
 _TIME_BLOCKS = 50  # with few experiments, stretches of time are held out instead
 _FORECASTS, _PATHS = 6, 1800  # experiments, and the paths that they share
-_COMPARED_TIMES, _COMPARED_INDIVIDUALS, _FEWEST_STEPS = 12, 1000, 50
-
-
-@dataclass(frozen=True, eq=False)
-class Forecast:
-    """One experiment, as a test of any model: always with the same start and the same noise."""
-
-    clouds: Clouds
-    start: Array
-    times: Array
-    stops: Array
-    observed: list[Array]
-
-    @classmethod
-    def of(cls, clouds: Clouds, n_paths: int) -> "Forecast":
-        rng = np.random.default_rng(0)
-        rows = np.unique(np.linspace(0, len(clouds.times) - 1, 1 + _COMPARED_TIMES).round().astype(int))
-        first, *observed = (rng.permutation(clouds.states[row])[:_COMPARED_INDIVIDUALS] for row in rows)
-        times = clouds.times[rows]
-        stops = np.union1d(times, clouds.run.control.breaks(clouds.times))
-        return cls(clouds, first[np.arange(n_paths) % len(first)], times, stops, observed)
-
-    def error(self, model: LearnedSDE) -> float:
-        """The law distance from the snapshots, or infinity if the model diverges."""
-        step = 1.001 * min(np.median(np.diff(self.clouds.times)), np.ptp(self.times) / _FEWEST_STEPS)
-        batch = Batch(model, self.start, self.clouds.run.control, np.random.SeedSequence(0))
-        try:
-            paths = integrate(batch, times=self.times, stops=self.stops, step=float(step), device="cpu")
-        except DivergenceError:
-            return np.inf
-        return law_distance(self.observed, list(paths.swapaxes(0, 1)[1:]))
 
 
 class Trials:
@@ -62,7 +28,11 @@ class Trials:
         self.holds_out_experiments = count >= _FEWEST_TO_HOLD_OUT
         tested = evenly(range(count), _FORECASTS)
         n_paths = _PATHS // len(tested)
-        self.forecasts = {i: Forecast.of(matching.clouds[i], n_paths) for i in tested}
+        self.forecasts = {
+            i: Forecast.of(c.times, c.states, c.run.control, n_paths)
+            for i, c in enumerate(matching.clouds)
+            if i in tested
+        }
         order = [*tested, *(i for i in range(count) if i not in tested)]
         self.fold_of = np.argsort(order) % _FOLDS
         self.points = cache(matching.points)

@@ -15,10 +15,11 @@ import numpy as np
 from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout, Output
-from sdefit.fitting.transition.noise import Residuals, StepNoise, diagonal_of
+from sdefit.fitting.transition.noise import Residuals, StepNoise
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.parallel import block_slices, check_cancelled, slices
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import diagonal_of
 
 _CHUNK = {"cpu": 16384, "cuda": 1 << 18}
 _WIDEST = 100  # past this many features, short blocks cost the matrix product more than the cache gains

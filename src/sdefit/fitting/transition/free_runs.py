@@ -16,7 +16,7 @@ from sdefit.model.field import Field
 _LONGEST = 1000  # steps
 _FEWEST_RUNS = 6
 _FOLDS = 4
-_ITERATIONS = 4
+_ITERATIONS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class FreeRuns:
         counts = np.cumsum(self.live.sum(1))
         ours, theirs = (np.cumsum(self._errors(drift).sum(1)) / counts for drift in (flexible, linear))
         # Where noise or chaos wipes out the start, the mean is the best guess and even the truth looks poor.
-        forgets = theirs[-1] > 0.4 * linear.features.domain.n_states or (ours < 0.1 * theirs).any()
+        forgets = theirs[-1] > 0.4 * linear.features.domain.n_states or (ours < 0.05 * theirs)[9:].any()
         return bool(ours[-1] < (3 if forgets else 0.6) * theirs[-1])
 
     def tuned(self, linear: Field) -> Field:
@@ -100,7 +100,8 @@ class FreeRuns:
         x, scale = domain.states, domain.scale[domain.states]
         middles = ((self.start + self.end) / 2).swapaxes(0, 1)
         features = linear.features.values(middles.reshape(domain.size, -1)).reshape(-1, *self.live.shape)
-        jacobians = (weights @ linear.features.inputs / domain.scale)[:, None, :, x]
+        gradients = linear.features.inputs[:, x] / scale
+        jacobians = (weights @ gradients)[:, None]
         durations = ((self.end - self.start)[:, TIME] * self.live)[:, :, None, None]
         moves = (self.end - self.start)[:, x] * self.live[:, None]
         state = np.zeros((len(weights), self.live.shape[1], len(scale), len(outputs) + 1))
@@ -108,7 +109,8 @@ class FreeRuns:
         for k, h in enumerate(durations):
             # The error obeys the drift's own linear equation, forced by each step's residual.
             push = np.zeros_like(state)
-            push[:, :, outputs, np.arange(len(outputs))] = h[:, 0] * features[columns, k].T
+            forecast = features[columns, k].T + state[..., -1] @ gradients[columns].T
+            push[:, :, outputs, np.arange(len(outputs))] = h[:, 0] * forecast
             push[..., -1] = h[:, 0] * (weights @ features[:, k]).mT - moves[k].T
             state += np.linalg.solve(identity - h / 2 * jacobians, h * (jacobians @ state) + push)
             rows = state / scale[:, None] * (uses * self.live[k])[:, :, None, None]

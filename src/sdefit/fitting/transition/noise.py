@@ -11,6 +11,7 @@ from sdefit.fitting.transition.memory import memory_factor
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.domain import TIME, stack_inputs
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import diagonal_of
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.01
@@ -133,10 +134,6 @@ class StepNoise:
         """The local diffusion of one state as a multiple of its mean."""
         local = pilot_diagonal[state, :] / float(self.pilot_mean[state] + 1e-300)
         return (local + _WEIGHT_FLOOR) / (1 + _WEIGHT_FLOOR)
-
-
-def diagonal_of(a: Any) -> Any:
-    return a if a.ndim == 2 else namespace(a).stack([a[i, i, :] for i in range(a.shape[0])])
 
 
 def _control_response(residuals: Residuals, noisy: Array) -> Array:

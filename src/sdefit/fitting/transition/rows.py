@@ -51,7 +51,7 @@ class TransitionRows:
         self._glance = self._sample[:_GLANCE_STEPS]
         self._pace = Pace.of(self._glance)
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
-        self.sensor_noise = np.zeros(len(self.names.state))
+        self.sensor_noise, self._false_sensor = np.zeros(len(self.names.state)), False
         trust = self._pace.trust(self._glance.durations)
         moves = (self._glance.end - self._glance.start)[1 : 1 + len(self.names.state)]
         self._roughness = moves**2 @ trust / (self._glance.durations @ trust)
@@ -98,7 +98,7 @@ class TransitionRows:
             return False
         residuals = Residuals(self._excerpt, pilot, self._pace)
         if withdraw := contradicts_a_sensor(self._excerpt, residuals.current * residuals.trust):
-            self._pinned_sensor = np.zeros_like(self.sensor_noise)
+            self._pinned_sensor, self._false_sensor = np.zeros_like(self.sensor_noise), True
         return withdraw
 
     def time_is_a_proxy(self, pilot: LearnedSDE) -> bool:

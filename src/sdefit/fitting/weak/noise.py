@@ -9,25 +9,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.linalg.lapack import dpttrf, dpttrs
 from scipy.optimize import minimize
 
 from sdefit.arrays import Array
 from sdefit.fitting.weak.windows import Window
 
-_SHAPE_CAUTION = 5.0
+# Sampling noise in a cloud's shape is in the regressors too, and relaxes at a rate set by the diffusion.
+# Least squares would explain it away by less diffusion, so the bumps' rows are trusted this much less.
+_SHAPE_CAUTION = 12.0
+# Were the mean's rows free to have any noise, a poor pilot's whole misfit would be called noise.
+# Nor may they have less than the shape's: a flexible drift can follow the mean exactly.
+_MOST_MEAN_NOISE = 3.0
 
 
 @dataclass(frozen=True, eq=False)
 class RowNoise:
-    """`wander` (n,) acts as each state's diffusion; `fresh` is one for independent samples."""
+    """The mix of noises.
 
-    wander: Array
+    Attributes
+    ----------
+    fresh : one for independent samples, zero for the same individuals
+    wander : (2, n), what acts as each state's diffusion in the rows of the mean, and of the shape
+    diffusion : (n,), the pilot's own mean diffusion
+    """
+
     fresh: float
+    wander: Array
+    diffusion: Array
 
     @classmethod
-    def estimate(cls, windows: Sequence[Window], residuals: Sequence[Array]) -> "RowNoise":
-        """Maximise the likelihood of `residuals`, taking each probe's series on its own."""
+    def estimate(
+        cls, windows: Sequence[Window], residuals: Sequence[Array], diffusion: Array, *, rough: bool
+    ) -> "RowNoise":
+        """Maximise the likelihood of `residuals`, taking each probe's series on its own.
+
+        If the pilot is `rough`, the wander stands in for its `diffusion` where that is less.
+        """
 
         def series(values: Sequence[Array]) -> Array:
             return np.concatenate([v.swapaxes(0, 1).reshape(-1, *v.shape[2:]) for v in values])
@@ -35,10 +54,8 @@ class RowNoise:
         levels = [np.einsum("ltt->lt", window.level_noise) for window in windows]
         ends = series([level[:-1] + level[1:] for level in levels])
         shared = series([np.vstack([level[1:-1], 0 * level[:1]]) for level in levels])[:-1]
-        rates = series(
-            [np.einsum("ltt->lt", _wandering(w))[..., None] * w.probes.directions**2 for w in windows]
-        )
-        errors, units = series(residuals), ends.sum() / rates.sum(0)
+        rates = series([np.einsum("ltt->lt", _wandering(w))[..., None] * _by_class(w) ** 2 for w in windows])
+        errors, units = series(residuals), (ends @ (rates > 0)) / rates.sum(0)
 
         def loss(logs: Array) -> float:
             fresh, wander = np.exp(logs[0]), units * np.exp(logs[1:])
@@ -48,14 +65,17 @@ class RowNoise:
         start = np.full(1 + len(units), np.log(max((errors**2 / ends).mean() / 2, 1e-6)))
         bounds = [(-9.0, 30.0)] * len(start)
         found = minimize(loss, start.clip(-9, 30), method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-7}).x
-        return cls(units * np.exp(found[1:]), float(np.exp(found[0])))
+        wander = (units * np.exp(found[1:])).reshape(2, -1)
+        wander[0] = np.clip(wander[0], wander[1], _MOST_MEAN_NOISE * np.maximum(wander[1], diffusion))
+        return cls(float(np.exp(found[0])), wander, np.maximum(diffusion, wander[1]) if rough else diffusion)
 
     def whiten(self, window: Window, rows: Array) -> Array:
         """Make `rows` (L − 1, T, columns) independent with unit noise, by a block Cholesky recursion."""
-        directions, levels = window.probes.directions, self.fresh * window.level_noise
-        own = _wandering(window) * ((directions * self.wander) @ directions.T) + levels[:-1] + levels[1:]
-        k = np.where(np.arange(len(directions)) >= window.probes.first_bump, _SHAPE_CAUTION, 0)
-        own = own + np.einsum("ltt->lt", own)[:, :, None] * np.diag(k)
+        probes, directions, levels = window.probes, _by_class(window), self.fresh * window.level_noise
+        caution = _SHAPE_CAUTION * (probes.directions**2 @ self.diffusion)
+        caution[: probes.first_bump] = 0
+        rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
+        own = _wandering(window) * rates + levels[:-1] + levels[1:]
         white, link = np.empty_like(rows), np.zeros_like(own[0])
         for i, (covariance, block) in enumerate(zip(own, rows, strict=True)):
             inverse = np.linalg.inv(np.linalg.cholesky(covariance - link @ link.T))
@@ -67,3 +87,9 @@ class RowNoise:
 def _wandering(window: Window) -> Array:
     products = window.slope_products
     return np.asarray((products[:-1] + products[1:]) / 2 * np.diff(window.times)[:, None, None])
+
+
+def _by_class(window: Window) -> Array:
+    """The probes' directions (T, 2n): those of the linear probes on the left, the others on the right."""
+    directions, n = window.probes.directions, window.probes.n_states
+    return np.asarray(block_diag(directions[:n], directions[n:]))

@@ -31,7 +31,7 @@ class Probes:
         axes = np.eye(n)
         pairs = [(axes[i] + axes[j]) / 2**0.5 for i, j in combinations(range(n), 2)]
         if n == 1:
-            lines, offsets, width = axes, np.linspace(-1.75, 1.75, 6), 0.6
+            lines, offsets, width = axes, np.linspace(-2.2, 2.2, 14), 0.3
         elif n <= 3:
             crossed = [(axes[i] - axes[j]) / 2**0.5 for i, j in combinations(range(n), 2)]
             lines, offsets, width = np.vstack([axes, *pairs, *crossed]), np.array([-0.9, 0.9]), 0.8

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sdefit.arrays import Array, Device, namespace
+from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.layout import Layout
 from sdefit.fitting.rows import Effort, extremes_first
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import diagonal_of
 from sdefit.progress import announce
 
 _LONGEST_WINDOW = 34  # intervals
@@ -23,6 +26,9 @@ _POINTS = {Effort.GLANCE: 250_000, Effort.SAMPLE: 700_000, Effort.ALL: np.inf}
 _ROWS = {Effort.GLANCE: 10_000, Effort.SAMPLE: 25_000, Effort.ALL: np.inf}
 _FEWEST_WINDOWS = 8
 _INPUT_SAMPLE = 40_000
+_FORECASTS, _FORECAST_PATHS = 4, 1000
+
+Series: TypeAlias = tuple[Array, list[Array], Control]
 
 
 class WeakRows:
@@ -32,7 +38,8 @@ class WeakRows:
     def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
         self._executor, self._device = executor, device
         self.names, self.sensor_noise = runs[0].names, np.zeros(runs[0].n_states)
-        stretches = [stretch for run in runs for stretch in _stretches(run)]
+        self._series = [series for series in map(_usable, runs) if len(series[0]) > 1]
+        stretches = [stretch for series in self._series for stretch in _stretches(*series)]
         if not stretches:
             raise ValueError(
                 "the weak form needs two times with at least two individuals each in some experiment; "
@@ -75,11 +82,22 @@ class WeakRows:
 
     def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
         probe = self._within(Effort.GLANCE)
-        noise = RowNoise.estimate(probe, list(map_blocks(partial(_residuals, pilot, self._device), probe)))
+        residuals = list(map_blocks(partial(_residuals, pilot, self._device), probe))
+        noise = RowNoise.estimate(
+            probe,
+            residuals,
+            diagonal_of(pilot.diffusion_at(pilot.support)).mean(1),
+            rough=effort is Effort.GLANCE,
+        )
         self.noise = noise
         executor = self._executor if effort is Effort.ALL else None
         job = partial(_equations, layout, noise, self._device)
         return [reduce(add, map_blocks(job, self._within(effort), executor))]
+
+    def forecasts(self) -> list[Forecast]:
+        """A few of the experiments, to simulate."""
+        chosen = self._series[:: -(-len(self._series) // _FORECASTS)]
+        return [Forecast.of(*series, n_paths=_FORECAST_PATHS) for series in chosen]
 
     def _within(self, effort: Effort) -> list[Window]:
         points = np.cumsum([window.n_points for window in self._windows]) <= _POINTS[effort]
@@ -87,17 +105,21 @@ class WeakRows:
         return self._windows[: max(int((points & rows).sum()), _FEWEST_WINDOWS)]
 
 
-def _stretches(run: Experiment) -> list[tuple[Array, list[Array], Any]]:
+def _usable(run: Experiment) -> Series:
     if run.control.n_paths:
         raise ValueError(
             "the weak form needs one control for all the individuals of an experiment, but these paths "
             'each have their own; use method="transition"'
         )
     usable = [k for k, cloud in enumerate(run.samples) if len(cloud) > 1]
-    intervals = max(len(usable) - 1, 0)
-    length = -(-intervals // max(-(-intervals // _LONGEST_WINDOW), 1))
-    spans = [usable[span.start : span.stop + 1] for span in slices(intervals, length)]
-    return [(run.times[span], [run.samples[k] for k in span], run.control) for span in spans]
+    return run.times[usable], [run.samples[k] for k in usable], run.control
+
+
+def _stretches(times: Array, clouds: list[Array], control: Control) -> list[Series]:
+    intervals = len(times) - 1
+    length = -(-intervals // -(-intervals // _LONGEST_WINDOW))
+    spans = [slice(span.start, span.stop + 1) for span in slices(intervals, length)]
+    return [(times[span], clouds[span], control) for span in spans]
 
 
 def _loadings(window: Window, pattern: Array) -> Array:
