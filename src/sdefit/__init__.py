@@ -12,9 +12,11 @@ from sdefit.data.shards import Shard
 from sdefit.decisions.assessment import Assessment, Estimate, assess
 from sdefit.decisions.measures import cvar, value_at_risk
 from sdefit.decisions.planning import Plan, plan
+from sdefit.decisions.suggestion import Suggestion, suggest
 from sdefit.fitting.fit import fit
 from sdefit.fitting.strong.density import estimate_density
 from sdefit.model.density import ForecastDensity, density_errors
+from sdefit.model.intervals import Interval
 from sdefit.model.learned import LearnedSDE, load
 from sdefit.model.score import Score
 from sdefit.model.sde import SDE, ExtrapolationWarning
@@ -34,12 +36,14 @@ __all__ = [
     "Feedback",
     "Finding",
     "ForecastDensity",
+    "Interval",
     "LearnedSDE",
     "Names",
     "Plan",
     "Sampled",
     "Score",
     "Shard",
+    "Suggestion",
     "assess",
     "cvar",
     "density_errors",
@@ -51,6 +55,7 @@ __all__ = [
     "plan",
     "read",
     "scan",
+    "suggest",
     "systems",
     "value_at_risk",
 ]

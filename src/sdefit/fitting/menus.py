@@ -14,8 +14,8 @@ from sdefit.fitting.terms import CONSTANT, Bumps, Menu, Monomial, Term, Wave, is
 from sdefit.kernels.domain import TIME, Domain
 from sdefit.kernels.radial import KERNELS
 
-_CURVE_DETAIL = 10  # length scales across the range of one input, to begin with
-_FINEST_DETAIL = 39
+_CURVE_DETAIL = 10.0  # length scales across the range of one input, to begin with
+_DETAILS = (1.25, 2.5, 5.0, 10.0, 20.0, 40.0)
 _FIRST_CENTRES = 100
 _MOST_CENTRES = 250
 _MOST_JOINT_INPUTS = 6
@@ -58,7 +58,10 @@ class Menus:
 
     def wide(self, choices: Sequence[Choice], frequencies: Iterable[float]) -> list[Menu]:
         """Every simple term of every input."""
-        terms = [*self._simple(self.inputs, choices), *(Wave(frequency) for frequency in frequencies)]
+        terms = [
+            *self._simple(self.inputs, [c for c in choices if wants_detail([c])]),
+            *(Wave(frequency) for frequency in frequencies),
+        ]
         if 1 < len(self.inputs) <= _MOST_JOINT_INPUTS:
             terms.append(self._first_joint(self.inputs))
         return [self._offer(choice.menu, terms) for choice in choices]
@@ -111,23 +114,26 @@ class Menus:
         return [*map(Monomial, factors), *(self._curve(i, choices) for i in inputs)]
 
     def _curve(self, i: int, choices: Sequence[Choice]) -> Bumps:
-        """A kernel on input `i` alone, finer than any output has wanted so far."""
-        low, high = self.domain.standardise(np.column_stack([self.domain.low, self.domain.high]))[i]
+        """A kernel on input `i` alone, somewhat finer than any of `choices` has wanted so far."""
+        width = float((self.domain.high - self.domain.low)[i] / self.domain.scale[i])
         wanted = [
-            prior.rates[i]
+            float(prior.rates[i]) * width
             for choice in choices
             for term, prior in choice.priors.items()
             if prior.rates is not None and term.inputs == (i,)
         ]
-        rate = _CURVE_DETAIL / (high - low)
-        while rate < 1.2 * max(wanted, default=0) and rate * (high - low) < _FINEST_DETAIL:
-            rate *= 2
-        if (i, rate) not in self._curves:
+        detail = _CURVE_DETAIL
+        if wanted:
+            detail = next((d for d in _DETAILS if d >= 1.4 * max(wanted)), _DETAILS[-1])
+        if (i, detail) not in self._curves:
+            # A smooth curve says something about the margins too, so its centres cover them.
+            ends = self.domain.box if detail < _CURVE_DETAIL else (self.domain.low, self.domain.high)
+            low, high = self.domain.standardise(np.column_stack(ends))[i]
             along = np.eye(self.domain.size)[i]
-            grid = np.linspace(low, high, round(8 * rate * (high - low)))[:, None] * along
-            limit = self.settings.centres or round(1.6 * rate * (high - low))
-            self._curves[i, rate] = Bumps.covering(self.kernel, grid, rate * along, limit)
-        return self._curves[i, rate]
+            grid = np.linspace(low, high, round(8 * detail) + 20)[:, None] * along
+            limit = self.settings.centres or max(round(1.6 * detail), 16)
+            self._curves[i, detail] = Bumps.covering(self.kernel, grid, detail / width * along, limit)
+        return self._curves[i, detail]
 
     def _first_joint(self, inputs: Sequence[int]) -> Bumps:
         rates = np.zeros(self.domain.size)
@@ -163,7 +169,7 @@ def wants_detail(choices: Sequence[Choice]) -> bool:
         isinstance(term, Bumps)
         and prior.rates is not None
         and (prior.rates > 0.9 * term.rates).any()
-        and (is_joint(term) or term.size < 1.5 * _FINEST_DETAIL)
+        and (is_joint(term) or term.size < 1.5 * _DETAILS[-1])
         for choice in choices
         for term, prior in choice.priors.items()
     )

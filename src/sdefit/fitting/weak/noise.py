@@ -17,11 +17,14 @@ from sdefit.arrays import Array
 from sdefit.fitting.weak.windows import Window
 
 # Sampling noise in a cloud's shape is in the regressors too, and relaxes at a rate set by the diffusion.
-# Least squares would explain it away by less diffusion, so the bumps' rows are trusted this much less.
-_SHAPE_CAUTION = 12.0
+# Least squares would explain it away by less diffusion, so the bumps' rows are trusted less, and the
+# more so the narrower the bumps are.
+_SHAPE_CAUTION = 7.0
 # Were the mean's rows free to have any noise, a poor pilot's whole misfit would be called noise.
 # Nor may they have less than the shape's: a flexible drift can follow the mean exactly.
 _MOST_MEAN_NOISE = 3.0
+# Forecasts start from the first snapshot, so a misfit there must not be written off as its noise.
+_ANCHOR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +75,8 @@ class RowNoise:
     def whiten(self, window: Window, rows: Array) -> Array:
         """Make `rows` (L − 1, T, columns) independent with unit noise, by a block Cholesky recursion."""
         probes, directions, levels = window.probes, _by_class(window), self.fresh * window.level_noise
-        caution = _SHAPE_CAUTION * (probes.directions**2 @ self.diffusion)
+        levels[0] *= _ANCHOR
+        caution = _SHAPE_CAUTION / probes.width**2 * (probes.directions**2 @ self.diffusion)
         caution[: probes.first_bump] = 0
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
