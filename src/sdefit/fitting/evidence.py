@@ -111,7 +111,9 @@ class _JointKernel:
             rates = np.where(rates > 0, rates, term.rates / 3)
         else:
             rates = term.rates / 1.4
-            variance = max(largest * VARIANCES[6::6], key=lambda v: self._gain(v, rates))
+            gain, variance = max((self._gain(v, rates), v) for v in largest * VARIANCES[6::6])
+            if gain < 1:  # no sign of an interaction, so no climb
+                return Prior(np.empty((term.size, 0)), 0.0, 0.0, rates)
         variance, rates, gain = self._climb(variance, rates, largest)
         for i in np.argsort(rates):
             fewer = np.where(np.arange(len(rates)) == i, 0, rates)
@@ -142,7 +144,7 @@ class _JointKernel:
 
         top = np.log(np.append(largest**0.5, self.term.rates[used]))
         logs = np.log(np.append(variance**0.5, rates[used]))
-        options = {"maxfun": 12, "ftol": 0.3 / max(float(self.observed @ self.observed) / 2, 1), "gtol": 1}
+        options = {"maxfun": 12, "ftol": 0.3 / max(float(self.observed @ self.observed) / 2, 1), "gtol": 0.01}
         bounds = list(zip(top - np.append(12, np.full(len(used), 5)), top, strict=True))
         found = minimize(loss, logs, jac=True, method="L-BFGS-B", bounds=bounds, options=options)  # type: ignore[call-overload]
         return *unpack(found.x), -float(found.fun)

@@ -16,8 +16,9 @@ from sdefit.kernels.radial import KERNELS
 
 _CURVE_DETAIL = 10.0  # length scales across the range of one input, to begin with
 _DETAILS = (1.25, 2.5, 5.0, 10.0, 20.0, 40.0)
-_FIRST_CENTRES = 100
+_FIRST_CENTRES, _SECOND_CENTRES = 100, 150
 _MOST_CENTRES = 250
+_SHORTEST_FIRST_RATE = 5.0
 _MOST_JOINT_INPUTS = 6
 _MOST_CUBIC_INPUTS = 5
 _MOST_COUPLED_STATES = 3  # above it, a diffusion's off-diagonal entries get the short menu
@@ -63,7 +64,7 @@ class Menus:
             *(Wave(frequency) for frequency in frequencies),
         ]
         if 1 < len(self.inputs) <= _MOST_JOINT_INPUTS:
-            terms.append(self._first_joint(self.inputs))
+            terms.append(self._covering(self._first_rates(self.inputs, None), _FIRST_CENTRES))
         return [self._offer(choice.menu, terms) for choice in choices]
 
     def narrow(
@@ -89,7 +90,8 @@ class Menus:
             elif (
                 not last and 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors))
             ):
-                terms.append(self._first_joint(inputs))
+                limit = _SECOND_CENTRES if choice.menu.is_drift else _FIRST_CENTRES
+                terms.append(self._covering(self._first_rates(inputs, choice), limit))
             menus.append(self._offer(choice.menu, terms))
         return menus
 
@@ -135,10 +137,15 @@ class Menus:
             self._curves[i, detail] = Bumps.covering(self.kernel, grid, detail / width * along, limit)
         return self._curves[i, detail]
 
-    def _first_joint(self, inputs: Sequence[int]) -> Bumps:
+    def _first_rates(self, inputs: Sequence[int], choice: Choice | None) -> Array:
+        """Rates for a joint kernel, short enough for the detail that the output has in single inputs."""
         rates = np.zeros(self.domain.size)
         rates[inputs] = 1.5 / len(inputs) ** 0.5
-        return self._covering(rates, _FIRST_CENTRES)
+        for term, prior in choice.priors.items() if choice else ():
+            if len(term.inputs) == 1 and not isinstance(term, Monomial) and rates[i := term.inputs[0]]:
+                detail = term.frequency / 1.5 if isinstance(term, Wave) else np.max(prior.rates)
+                rates[i] = np.clip(0.7 * detail, rates[i], _SHORTEST_FIRST_RATE)
+        return rates
 
     def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> Bumps:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""
@@ -152,7 +159,7 @@ class Menus:
         rates = np.max(alike, axis=0)
         if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
             rates[inputs] = np.where(
-                rates[inputs] > 0, rates[inputs], self._first_joint(inputs).rates[inputs]
+                rates[inputs] > 0, rates[inputs], self._first_rates(inputs, choice)[inputs]
             )
         return self._covering(rates, _MOST_CENTRES if choice.menu.is_drift else _MOST_CENTRES // 2)
 

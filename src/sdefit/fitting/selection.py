@@ -177,7 +177,12 @@ class _Search:
         others = [s for s in self.priors if s.output == slot.output and s is not slot and not s.required]
         bent = [s for s in others if not is_affine(s.term)]
         alike = [s for s in bent if inputs.issuperset(s.term.inputs)]
-        if (slot not in self.priors) if joint else alike:
+        if joint and slot not in self.priors:
+            self._swap(slot, [], simple)
+            alike = [s for s in alike if s in self.priors] if slot in self.priors or len(alike) > 1 else []
+        elif joint and len(alike) < 3:
+            alike = []
+        if alike:
             self._swap(slot, alike, simple)
         if not joint and len(bent) > len(alike):  # along one path, time and each state can mimic one another
             self._swap(slot, others, simple)
