@@ -1,7 +1,7 @@
 """How long work tells a listener, such as the command line, what it is doing."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 Listener = Callable[[str, float | None], None]
@@ -22,3 +22,8 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def silence() -> AbstractContextManager[None]:
+    """Keep the stages of a small job from hiding that of the larger one that it serves."""
+    return listening(lambda stage, fraction: None)

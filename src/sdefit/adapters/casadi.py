@@ -24,6 +24,8 @@ def to_casadi(model: LearnedSDE) -> Functions:
     """The model's coefficients, equal to its own inside and outside the training data."""
     if not isinstance(model, LearnedSDE):
         raise ValueError("only a model from fit can be converted; write a handwritten one in CasADi itself")
+    if model.departure:
+        raise ValueError("a drawn model cannot be converted; pass the model that it was drawn from")
     sizes = {"t": 1, "x": model.domain.n_states, "u": model.domain.n_controls}
     inputs = [casadi.SX.sym(name, size) for name, size in sizes.items()]
     z = casadi.vertcat(*inputs)

@@ -26,6 +26,7 @@ app.command("sdefit.cli.simulate:simulate", help="Forecast paths from a saved mo
 app.command("sdefit.cli.score:score", help="Measure a model's forecasts against held-out tables.")
 app.command("sdefit.cli.report:report", help="Say whether to trust a model, and write a page that shows why.")
 app.command("sdefit.cli.plan:plan", help="Find the control that best reaches a target, allowing for risk.")
+app.command("sdefit.cli.suggest:suggest", help="Find the control to run next, to learn the most.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

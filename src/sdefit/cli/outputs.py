@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.data.controls import OpenLoop
+from sdefit.data.controls import OpenLoop, Sampled
 from sdefit.data.experiment import Experiment, Names
 from sdefit.files import replacing
 from sdefit.kernels.parallel import slices
@@ -71,6 +71,14 @@ def write_table(chunks: Iterable["pl.DataFrame"], output: Path) -> None:
         with scratch.open("wb") as file:
             for i, chunk in enumerate(chunks):
                 chunk.rename(_not_a_formula).write_csv(file, include_header=i == 0, separator=separator)
+
+
+def write_control(control: Sampled, names: Names, output: Path) -> None:
+    """A row for each of the control's times, as `--control` reads them."""
+    import polars as pl
+
+    channels = map(pl.Series, names.control, control(control.times).T)
+    write_table([pl.DataFrame([time_column(control.times, names), *channels])], output)
 
 
 def _not_a_formula(name: str) -> str:

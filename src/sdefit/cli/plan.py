@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from sdefit.arrays import Array, as_floats
 from sdefit.cli.arguments import NO_LAYOUT, Count, Layout, ModelFile, OptionalOutput, Seed, Values, numbers
-from sdefit.cli.outputs import TABLE_SUFFIXES, check_output, time_column, write_table
+from sdefit.cli.outputs import TABLE_SUFFIXES, check_output, write_control
 from sdefit.cli.scenario import files_among, read_start, read_times
 from sdefit.cli.terminal import progress, say
 from sdefit.decisions import planning
@@ -111,10 +111,7 @@ def plan(
         )
     _show(best, learned)
     if output:
-        import polars as pl
-
-        controls = map(pl.Series, learned.names.control, best.control(grid).T)
-        write_table([pl.DataFrame([time_column(grid, learned.names), *controls])], output)
+        write_control(best.control, learned.names, output)
         say(f"saved to {output}")
 
 

@@ -107,6 +107,10 @@ def checked_horizon(times: ArrayLike, loss: Loss | None, running_cost: RunningCo
     for name, function in (("loss", loss), ("running_cost", running_cost)):
         if function is not None and not callable(function):
             raise ValueError(f"{name} must be a function, not a {type(function).__name__}")
+    return checked_times(times)
+
+
+def checked_times(times: ArrayLike) -> Array:
     grid = as_times(times)
     if len(grid) < 2:
         raise ValueError("times must hold a start and an end, so at least two values")

@@ -128,8 +128,8 @@ def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Genera
     """Descend from several controls with few pieces and paths, then refine the best."""
 
     def rollout(pieces: int, paths: Array, guess: Sampled) -> Rollout:
-        knots = times[np.unique(np.linspace(0, len(times) - 1, pieces + 1).round().astype(int))]
-        return Rollout(problem, paths, knots, _step(problem.model, paths[:64], guess), rng)
+        step = search_step(problem.model, paths[:64], guess)
+        return Rollout(problem, paths, search_knots(times, pieces), step, rng)
 
     middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
     rough = rollout(_ROUGH_PIECES, starts[: max(len(starts) // 6, 64)], middle)
@@ -144,7 +144,12 @@ def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Genera
     return Sampled(fine.knots, _descend(fine, guess, 60))
 
 
-def _step(model: SDE, starts: Array, control: Sampled) -> float:
+def search_knots(times: Array, pieces: int) -> Array:
+    """Some of `times`, evenly spread, with at most `pieces` intervals between them."""
+    return np.asarray(times[np.unique(np.linspace(0, len(times) - 1, pieces + 1).round().astype(int))])
+
+
+def search_step(model: SDE, starts: Array, control: Sampled) -> float:
     stops = np.linspace(control.times[0], control.times[-1], 21)
     try:
         batch = Batch(model, starts, control, np.random.SeedSequence(0))

@@ -33,6 +33,20 @@ def as_bounds(bounds: tuple[ArrayLike, ArrayLike], model: SDE) -> tuple[Array, A
     return np.full(d, low), np.full(d, high)
 
 
+def as_box(safe_box: tuple[ArrayLike, ArrayLike] | None, n: int) -> tuple[Array, Array]:
+    """The lowest and the highest safe value (n,) of each state."""
+    try:
+        sides = (-np.inf, np.inf) if safe_box is None else safe_box
+        low, high = (np.full(n, side, dtype=float) for side in sides)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"safe_box must be a pair (low, high), each a number or of shape ({n},), not {safe_box!r}"
+        ) from None
+    if not (low < high).all():
+        raise ValueError(f"safe_box must be (low, high), but {low.tolist()} is not below {high.tolist()}")
+    return low, high
+
+
 def beyond_data(model: SDE, forecast: Experiment) -> list[str]:
     """`outside_data`, or else whether the paths combine values in a way that no experiment did."""
     findings = model.outside_data(forecast)

@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 
 from sdefit.arrays import Array, namespace
-from sdefit.kernels.basis import Features
+from sdefit.kernels.basis import Features, Products
+from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import block_slices, map_blocks
+
+# The posterior takes a kernel's size and length scales as known, though the same data chose them. Without
+# this factor, 90% intervals on kernel terms held the truth about 84% of the time.
+_KERNEL_ALLOWANCE = 1.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +26,7 @@ class Field:
     slope : (k, D)
         How each output continues outside the box. It is zero for a diffusion, which stays bounded.
     spread : (k, features, r)
-        The weights' uncertainty: `weights + spread @ ξ`, with ξ standard normal, fits about as well.
+        The weights' posterior is that of `weights + spread @ ξ`, with ξ standard normal.
     """
 
     features: Features
@@ -33,6 +38,23 @@ class Field:
     def inputs(self) -> Array:
         """Which inputs each output depends on: (k, D) booleans."""
         return np.asarray((self.weights != 0) @ self.features.inputs | (self.slope != 0))
+
+    @cached_property
+    def trends_in_time(self) -> bool:
+        """Whether it depends on time in a way that does not repeat."""
+        if isinstance(self.features, Products):
+            basis, used = self.features.basis, self.features.mixing.any(0) & self.inputs.any()
+        else:
+            basis, used = self.features, self.weights.any(0)
+        return bool((used & basis.inputs[:, TIME])[: basis.size - len(basis.waves)].any())
+
+    @cached_property
+    def doubt(self) -> Array:
+        """`spread`, widened for the outputs that have a kernel. Intervals and draws use this."""
+        if isinstance(self.features, Products):
+            return self.spread
+        bumps = self.weights[:, len(self.features.monomials) :][:, : len(self.features.centres)]
+        return np.asarray(self.spread * np.where(bumps.any(1), _KERNEL_ALLOWANCE, 1)[:, None, None])
 
     @cached_property
     def _continues(self) -> bool:
@@ -58,5 +80,5 @@ class Field:
         return total
 
     def perturbed(self, noise: Array) -> "Field":
-        """The field whose weights are moved by `spread @ noise`."""
-        return replace(self, weights=self.weights + self.spread @ noise, spread=self.spread[:, :, :0])
+        """The field whose weights are moved by `doubt @ noise`."""
+        return replace(self, weights=self.weights + self.doubt @ noise, spread=self.spread[:, :, :0])

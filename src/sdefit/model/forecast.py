@@ -9,6 +9,7 @@ import numpy as np
 from sdefit.arrays import Array, Seed
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment, check_same_system
+from sdefit.progress import silence
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE
@@ -92,8 +93,9 @@ def simulate_readings(
         trust = 1 - noise**2 / variance if population else np.ones_like(noise)
         starts = starts + (1 - trust) * (starts.mean(0) - starts)
         starts = starts + np.sqrt(trust) * noise * rng.standard_normal(starts.shape)
-    paths = model.simulate(
-        starts, times, control=control, n_paths=len(starts), rng=rng, uncertainty=uncertainty, warn=False
-    )
+    with silence():
+        paths = model.simulate(
+            starts, times, control=control, n_paths=len(starts), rng=rng, uncertainty=uncertainty, warn=False
+        )
     errors = noise * rng.standard_normal(paths.states.shape) if noise.any() else 0.0
     return paths.states + errors, paths

@@ -1,20 +1,27 @@
 """The `SDE` that `fit` returns."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sdefit.arrays import Array, namespace
 from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.domain import TIME, Domain, stack_inputs
-from sdefit.model import storage
+from sdefit.model import intervals, storage
+from sdefit.model.discrepancy import Discrepancy
+from sdefit.model.draws import Departure
 from sdefit.model.field import Field
+from sdefit.model.intervals import Interval
 from sdefit.model.record import Record
-from sdefit.model.roots import root, square
+from sdefit.model.roots import diagonal_of, root, square
 from sdefit.model.sde import SDE
+
+_DISCREPANCY = 0.5  # relative to each coefficient's own size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +38,8 @@ class LearnedSDE(SDE):
         A sample of the training inputs, which says where the data was.
     record : Record
         The method, the hyperparameters in use, and what the fit found out about the data.
+    departure : optional
+        How a model from `draw` differs from its fields away from the data.
     """
 
     names: Names = field()  # no default, unlike a handwritten SDE
@@ -39,6 +48,7 @@ class LearnedSDE(SDE):
     floor: Array
     support: Array
     record: Record
+    departure: Departure | None = None
 
     @property
     def domain(self) -> Domain:
@@ -59,27 +69,83 @@ class LearnedSDE(SDE):
         storage.save(self, path)
 
     def draw(self, rng: np.random.Generator) -> "LearnedSDE":
-        """Another model that fits the data about as well: a draw from the posterior."""
+        """Another model that fits the data about as well, and differs more the farther from it."""
+        if self.departure:
+            return self
+        if self.why_certain:
+            warnings.warn(self.why_certain, stacklevel=2)
         noise = rng.standard_normal(self.drift_field.spread.shape[2:])
         drift, diffusion = self.drift_field.perturbed(noise), self.diffusion_field.perturbed(noise)
-        return replace(self, drift_field=drift, diffusion_field=diffusion)
+        departure = Departure(self.discrepancy, self.discrepancy.draw_weights(rng, 1))
+        return replace(self, drift_field=drift, diffusion_field=diffusion, departure=departure)
+
+    def drift_interval(
+        self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None, *, level: float = 0.9
+    ) -> Interval:
+        """`.low` and `.high` around `drift(t, x, u)`, for each value by itself. They part away from the data.
+
+        Raises
+        ------
+        ValueError
+            For a fit to snapshots alone, which do not identify the drift; use `forecast_interval`.
+        """
+        time, states, controls, single = self._arguments(t, x, u)
+        ends = intervals.drift_interval(self, stack_inputs(time, states.T, controls.T), level)
+        return Interval(*(end[0] for end in ends)) if single else ends
+
+    def diffusion_interval(
+        self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None, *, level: float = 0.9
+    ) -> Interval:
+        """As `drift_interval`, around each entry of `diffusion(t, x, u)`."""
+        time, states, controls, single = self._arguments(t, x, u)
+        ends = intervals.diffusion_interval(self, stack_inputs(time, states.T, controls.T), level)
+        return Interval(*(end[0] for end in ends)) if single else ends
+
+    @property
+    def why_certain(self) -> str | None:
+        if self.departure:
+            return "a drawn model has no uncertainty of its own; use the model that it was drawn from"
+        if not self.drift_field.spread.size:
+            return 'the strong form gives no estimate of its uncertainty on the data; fit with method="auto"'
+        return None
+
+    @cached_property
+    def discrepancy(self) -> Discrepancy:
+        """What the chosen terms may get wrong away from the data."""
+        spread = self.domain.scale[self.domain.states]
+        # A drift of about zero says nothing of its size elsewhere; one that confines the noise does.
+        confining = diagonal_of(self.diffusion_at(self.support)).mean(1) / (2 * spread)
+        drift = np.sqrt(np.mean(self.drift_field(self.support) ** 2, axis=1) + confining**2)
+        sizes = _DISCREPANCY * np.append(drift, self.record.settings.get("diffusion") != "constant")
+        return Discrepancy.around(self.domain, self.support, sizes, with_time=self._trends_in_time)
+
+    @property
+    def _trends_in_time(self) -> bool:
+        return self.drift_field.trends_in_time or self.diffusion_field.trends_in_time
 
     def coefficients(self, t: float, x: Any, u: Any) -> tuple[Any, Any]:
         self._check_channels(u.shape[0])
         z = stack_inputs(t, x, u)
-        return self.drift_field(z), self.diffusion_at(z)
+        return self._departed(z) if self.departure else (self.drift_field(z), self.diffusion_at(z))
+
+    def _departed(self, z: Any) -> tuple[Any, Any]:
+        assert self.departure
+        drift, entries = self.departure.applied(z, self.drift_field(z), self.diffusion_field(z))
+        return drift, self.bounded_below(entries)
 
     def diffusion_at(self, z: Any) -> Any:
         """`a` at inputs (D, P): (n, P) if diagonal, else (n, n, P). If constant, P is one."""
+        if self.departure:
+            return self._departed(z)[1]
         if self._constant_diffusion is not None:
             return namespace(z).asarray(self._constant_diffusion)
-        return self._bounded_below(self.diffusion_field(z))
+        return self.bounded_below(self.diffusion_field(z))
 
     @cached_property
     def _constant_diffusion(self) -> Array | None:
         if self.diffusion_field.inputs.any():
             return None
-        return np.asarray(self._bounded_below(self.diffusion_field(self.support[:, :1])))
+        return np.asarray(self.bounded_below(self.diffusion_field(self.support[:, :1])))
 
     @cached_property
     def entry_of(self) -> Array:
@@ -94,7 +160,8 @@ class LearnedSDE(SDE):
         variances = self.diffusion_field(self.support)[np.diagonal(self.entry_of)]
         return np.asarray(np.sqrt(np.abs(variances).mean(1) + self.floor + 1e-300))
 
-    def _bounded_below(self, entries: Any) -> Any:
+    def bounded_below(self, entries: Any) -> Any:
+        """`a` from the outputs of `diffusion_field`, raised where needed to be at least the floor."""
         xp, n = namespace(entries), self.domain.n_states
         floor = xp.asarray(self.floor)
         if entries.shape[0] == n:
@@ -104,12 +171,17 @@ class LearnedSDE(SDE):
         return square(root(matrices - least, xp.asarray(self.noise_scale))) + least
 
     def _drift(self, t: Any, x: Array, u: Array) -> Array:
-        return np.asarray(self.drift_field(stack_inputs(t, x.T, u.T)).T)
+        z = stack_inputs(t, x.T, u.T)
+        return np.asarray((self._departed(z)[0] if self.departure else self.drift_field(z)).T)
 
     def _diffusion(self, t: Any, x: Array, u: Array) -> Array:
-        a, n = self.diffusion_at(stack_inputs(t, x.T, u.T)), x.shape[1]
+        return self.as_matrices(self.diffusion_at(stack_inputs(t, x.T, u.T)), len(x))
+
+    def as_matrices(self, a: Array, count: int) -> Array:
+        """Either form that `diffusion_at` gives, as (count, n, n)."""
+        n = len(a)
         matrices = a.T[:, :, None] * np.eye(n) if a.ndim == 2 else a.transpose(2, 0, 1)
-        return np.broadcast_to(matrices, (len(x), n, n))
+        return np.broadcast_to(matrices, (count, n, n))
 
     def outside_data(self, run: Experiment) -> list[str]:
         """In plain words, each way in which simulated paths leave the range of the training data."""
@@ -119,10 +191,18 @@ class LearnedSDE(SDE):
         share = ((z < low[:, None] - slack) | (z > high[:, None] + slack)).mean(2).max(0)
         return [
             f"{name} leaves the range of the training data ({low[i]:.4g} to {high[i]:.4g})"
-            + ("" if i == TIME else f" on {share[i]:.0%} of the paths")
+            + (f", {self._beyond_the_times}" if i == TIME else f" on {share[i]:.0%} of the paths")
             for i, name in enumerate(self.names.inputs)
             if share[i] > 0.05
         ]
+
+    @property
+    def _beyond_the_times(self) -> str:
+        if self._trends_in_time:
+            return "beyond which the model's dependence on time is unknown and is held at its nearest value"
+        if self.drift_field.inputs[:, TIME].any() or self.diffusion_field.inputs[:, TIME].any():
+            return "so the model's periodic forcing is assumed to go on"
+        return "which is harmless if the system stays the same, since the model does not depend on time"
 
 
 def visited_inputs(run: Experiment) -> Array:

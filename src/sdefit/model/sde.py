@@ -16,8 +16,10 @@ from sdefit.files import PathLike
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.density import ForecastDensity
+from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
 from sdefit.model.score import Score, score
 from sdefit.model.stepping import Batch, integrate
+from sdefit.progress import announce
 
 if TYPE_CHECKING:
     from sdefit.reporting.findings import Diagnosis
@@ -122,12 +124,12 @@ class SDE:
             Batch(models[i % stride], start[part], held.for_paths(part), seed)
             for i, (part, seed) in enumerate(zip(parts, seeds, strict=True))
         ]
-        run = partial(
-            integrate, times=grid, stops=np.union1d(grid, held.breaks(grid)), step=step, device=device
-        )
+        stops, alone = np.union1d(grid, held.breaks(grid)), len(batches) == 1
+        run = partial(integrate, times=grid, stops=stops, step=step, device=device, announces=alone)
         states = np.empty((count, len(grid), start.shape[1]))
-        for part, paths in zip(parts, map_blocks(run, batches, executor), strict=True):
-            states[part] = paths
+        for done, paths in enumerate(map_blocks(run, batches, executor)):
+            states[parts[done]] = paths
+            announce("simulating", (done + 1) / len(parts))
         names = self.names or Names.default(start.shape[1], held.at(float(grid[0]), start).shape[1])
         forecast = Experiment(grid, states, held, names)
         if warn:
@@ -148,6 +150,40 @@ class SDE:
         return ForecastDensity(
             self.simulate(x0, times, control=control, n_paths=n_paths, rng=rng, uncertainty=uncertainty)
         )
+
+    def forecast_interval(
+        self,
+        x0: ArrayLike,
+        times: ArrayLike,
+        *,
+        control: ControlLike = None,
+        of: Subject = "individual",
+        level: float = 0.9,
+        n_paths: int = 10_000,
+        rng: Seed = 0,
+    ) -> Interval:
+        """`.low` and `.high` (M, n) at each of `times`, including the model's own uncertainty.
+
+        Parameters
+        ----------
+        x0, times, control, n_paths : as for `simulate`
+        of : "individual", "mean", or a function `states (P, n) -> number or array`
+            What the interval is for: the state of one individual, the mean of the population, or any
+            other statistic of it, whose shape then takes the place of n.
+        """
+        statistic, generator = as_statistic(of), np.random.default_rng(rng)
+        check_level(level)
+        if self.why_certain:
+            raise ValueError(self.why_certain)
+        if not isinstance(n_paths, numbers.Integral) or n_paths < 100:
+            raise ValueError(f"n_paths must be a whole number of at least 100, not {n_paths!r}")
+        forecast = self.simulate(
+            x0, times, control=control, n_paths=n_paths, rng=generator, uncertainty=not statistic, warn=False
+        )
+        warn_outside(self.outside_data(forecast), "the forecast")
+        if statistic is None:
+            return central(forecast.states, level)
+        return statistic_interval(self, forecast, statistic, level, generator)
 
     def score(
         self, runs: Experiment | Iterable[Experiment], *, rng: Seed = 0, uncertainty: bool = False
@@ -176,6 +212,11 @@ class SDE:
     def draw(self, rng: np.random.Generator) -> "SDE":
         """Another model that is about as plausible. A handwritten one is certain."""
         return self
+
+    @property
+    def why_certain(self) -> str | None:
+        """Why a model that should have an uncertainty has none, with the remedy."""
+        return None
 
     def outside_data(self, run: Experiment) -> list[str]:
         """Each way in which simulated paths leave the training data. A handwritten model has none."""

@@ -17,6 +17,7 @@ from sdefit.data.controls import Constant, Control, Feedback, Sampled
 from sdefit.kernels.parallel import check_cancelled
 from sdefit.limits import MAX_INNER_STEPS
 from sdefit.model.roots import diagonal_of, root, times_noise
+from sdefit.progress import announce
 
 _DRIFT_CHANGE = 0.1  # of a half step's move; for a relaxation rate θ this is θh
 _DIFFUSION_CHANGE = 0.3
@@ -84,12 +85,16 @@ class Scheme:
         return Step(end, move, b_change, a, a_change)
 
 
-def integrate(batch: Batch, *, times: Array, stops: Array, step: float | None, device: Device) -> Array:
+def integrate(
+    batch: Batch, *, times: Array, stops: Array, step: float | None, device: Device, announces: bool = False
+) -> Array:
     """States (P, M, n) at `times`. No step crosses one of `stops`, which include `times`."""
     stepper = Stepper(batch, device_namespace(device), step, float(times[-1] - times[0]))
     states = np.empty((len(times), *batch.start.T.shape))
     states[0], filled = batch.start.T, 1
-    for t in stepper.through(stops):
+    for done, t in enumerate(stepper.through(stops)):
+        if announces and done % (1 + len(stops) // 100) == 0:
+            announce("simulating", (done + 1) / len(stops))
         if t == times[filled]:
             states[filled] = to_numpy(stepper.x)
             filled += 1

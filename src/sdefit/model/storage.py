@@ -12,10 +12,13 @@ from sdefit.kernels.basis import Basis, Features, Products
 from sdefit.kernels.domain import Domain
 from sdefit.kernels.radial import KERNELS
 from sdefit.model.archive import damaged, read_archive, write_archive
+from sdefit.model.discrepancy import Discrepancy
+from sdefit.model.draws import Departure
 from sdefit.model.field import Field
 from sdefit.model.record import Record
 
 _DOMAIN_ARRAYS = ("mean", "scale", "low", "high")
+_DISCREPANCY_ARRAYS = ("rates", "landmarks", "radius", "waves", "sizes")
 
 
 class Parts(TypedDict):
@@ -27,6 +30,7 @@ class Parts(TypedDict):
     floor: Array
     support: Array
     record: Record
+    departure: Departure | None
 
 
 def save(model: Any, path: PathLike) -> None:
@@ -37,6 +41,9 @@ def save(model: Any, path: PathLike) -> None:
         basis = field.features.basis if isinstance(field.features, Products) else field.features
         header[name] = {"kernel": basis.kernel.name}
         arrays |= {f"{name}.{key}": array for key, array in _field_arrays(field, basis).items()}
+    if drawn := model.departure:
+        arrays |= {f"departure.{key}": getattr(drawn.discrepancy, key) for key in _DISCREPANCY_ARRAYS}
+        arrays["departure.weights"] = drawn.weights
     write_archive(path, header, arrays)
 
 
@@ -56,13 +63,15 @@ def load_parts(path: PathLike) -> Parts:
         given = header["names"]
         names = Names(**{**given, "state": tuple(given["state"]), "control": tuple(given["control"])})
         n = len(names.state)
+        drift = _field(header, arrays, "drift", names, (n,))
         return Parts(
             names=names,
-            drift_field=_field(header, arrays, "drift", names, (n,)),
+            drift_field=drift,
             diffusion_field=_field(header, arrays, "diffusion", names, (n, n * (n + 1) // 2)),
             floor=_checked(arrays, "floor", n),
             support=_checked(arrays, "support", len(names.inputs), None),
             record=Record(**header["record"]),
+            departure=_departure(arrays, drift.features.domain) if "departure.weights" in arrays else None,
         )
     except KeyError as error:
         raise damaged(path, f"it has no entry {error}") from None
@@ -91,6 +100,15 @@ def _field(
     if len(weights) not in outputs:
         raise ValueError(f"{name}.weights has {len(weights)} rows for {len(names.state)} states")
     return Field(features, weights, take("slope", len(weights), size), take("spread", *weights.shape, None))
+
+
+def _departure(arrays: dict[str, Array], domain: Domain) -> Departure:
+    size, outputs = domain.size, domain.n_states + 1
+    weights = _checked(arrays, "departure.weights", 1, outputs, None)
+    shapes = (size,), (None, size), (1,), (weights.shape[2], size + 1), (outputs,)
+    pairs = zip(_DISCREPANCY_ARRAYS, shapes, strict=True)
+    parts = (_checked(arrays, f"departure.{key}", *shape) for key, shape in pairs)
+    return Departure(Discrepancy(domain, *parts), weights)
 
 
 def _checked(arrays: dict[str, Array], key: str, *shape: int | None) -> Array:

@@ -1,7 +1,7 @@
 """The drift and the diffusion, drawn only where the data was, and the memory in what they leave over."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,11 +10,12 @@ from matplotlib.axes import Axes
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.kernels.domain import TIME
+from sdefit.model.intervals import diffusion_interval, drift_interval, why_no_interval
+from sdefit.model.learned import LearnedSDE
 from sdefit.reporting.axes import FAINT, FAMILY, MODEL, PLAIN, input_label, label, legend, shown, wrapped
 from sdefit.reporting.dynamics import Dynamics, rounded
 from sdefit.reporting.residuals import Echo
 
-_DRAWS = 60
 _LEAST_INFLUENCE = 0.03  # of the strongest input's
 _NEIGHBOURS = 0.15  # of the data, nearest to a slice
 _CELLS = 15
@@ -28,8 +29,8 @@ class Coefficient:
     dynamics: Dynamics
     entry: tuple[int] | tuple[int, int]
 
-    def __call__(self, z: Array, dynamics: Dynamics | None = None) -> Array:
-        source = dynamics or self.dynamics
+    def __call__(self, z: Array) -> Array:
+        source = self.dynamics
         return np.asarray((source.drift if len(self.entry) == 1 else source.diffusion)(z)[self.entry])
 
     @property
@@ -51,11 +52,14 @@ class Coefficient:
         return [int(i) for i in np.argsort(-influence) if influence[i] > least]
 
     def band(self, z: Array) -> Array:
-        """The central 90% (2, P) over models that fit about as well."""
-        rng, model = np.random.default_rng(0), self.dynamics.model
-        draws = [self(z, replace(self.dynamics, model=model.draw(rng))) for _ in range(_DRAWS)]
-        band = self(z) + 1.645 * np.outer([-1, 1], np.std(draws, axis=0))
-        return np.asarray(np.maximum(band, 0) if self.is_variance else band)
+        """The 90% interval (2, P). Where the model has none, it has no width and so does not show."""
+        model, is_drift = self.dynamics.model, len(self.entry) == 1
+        if not isinstance(model, LearnedSDE) or why_no_interval(
+            model, model.drift_field if is_drift else model.diffusion_field
+        ):
+            return np.tile(self(z), (2, 1))
+        ends = (drift_interval if is_drift else diffusion_interval)(model, z, 0.9)
+        return np.array([np.moveaxis(end, 0, -1)[self.entry] for end in ends])
 
     @property
     def is_variance(self) -> bool:
