@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo paper test lint
 
 demo: .venv/.installed
 	$(BIN)/sdefit demo
+
+paper: .venv/.installed
+	$(BIN)/python benchmarks/paper
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q
