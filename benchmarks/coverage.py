@@ -1,10 +1,11 @@
 """How often 90% intervals hold the truth, over repeated fits to small data sets.
 
-python benchmarks/coverage.py paths|snapshots [FITS]
+python benchmarks/coverage.py paths|snapshots|sparse-snapshots [FITS]
 """
 
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 from trial_systems import DOUBLE_WELL, LINEAR, PENDULUM, inputs_along
@@ -37,13 +38,15 @@ def from_paths(system, seed, n_paths=10):
     }
 
 
-def from_snapshots(system, seed):
-    rng, times = np.random.default_rng(seed), system.times[::5]
+def from_snapshots(system, seed, stride):
+    """Snapshots at every `stride`th time, with about as many individuals in all whatever the stride."""
+    rng, times = np.random.default_rng(seed), system.knots
     controls = [system.random_control(rng) for _ in range(EXPERIMENTS + 1)]
-    model = sdefit.fit([system.snapshots(control, times, 200, rng) for control in controls[1:]])
+    model = sdefit.fit([system.snapshots(u, system.times[::stride], 40 * stride, rng) for u in controls[1:]])
     starts, options = system.initial(20_000, rng), {"control": controls[0], "rng": rng}
-    truth = system.sde.simulate(starts, times, **options).states[:, 1:]
-    one, mean = (model.forecast_interval(starts, times, of=of, **options) for of in ("individual", "mean"))
+    truth = system.sde.simulate(starts, times, step=0.05, **options).states[:, 1:]
+    one = model.forecast_interval(starts, times, n_paths=2000, **options)
+    mean = model.forecast_interval(starts, times, of="mean", **options)
     return {
         "an individual": covered(sdefit.Interval(*(end[1:] for end in one)), truth).mean(),
         "the mean": covered(sdefit.Interval(*(end[1:] for end in mean)), truth.mean(0)).mean(),
@@ -52,7 +55,11 @@ def from_snapshots(system, seed):
 
 def main(kind="paths", fits=40):
     warnings.simplefilter("ignore", sdefit.ExtrapolationWarning)
-    trial = {"paths": from_paths, "snapshots": from_snapshots}[kind]
+    trial = {
+        "paths": from_paths,
+        "snapshots": partial(from_snapshots, stride=1),
+        "sparse-snapshots": partial(from_snapshots, stride=5),
+    }[kind]
     for system in (LINEAR, DOUBLE_WELL, PENDULUM):
         results = [trial(system, seed) for seed in range(int(fits))]
         for name in results[0]:

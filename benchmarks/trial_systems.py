@@ -31,7 +31,8 @@ class Trial:
 
     def snapshots(self, control, times, count, rng):
         """`count` new individuals at each time."""
-        paths = self.sde.simulate(self.initial(count * len(times), rng), times, control=control, rng=rng)
+        starts = self.initial(count * len(times), rng)
+        paths = self.sde.simulate(starts, times, control=control, rng=rng, step=0.05)
         clouds = [paths.states[i :: len(times), i] for i in range(len(times))]
         return sdefit.Experiment.from_snapshots(times, clouds, control=control)
 

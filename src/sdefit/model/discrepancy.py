@@ -30,7 +30,7 @@ class Discrepancy:
     rates : (D,)
         One for each input that counts in the distance, else zero.
     landmarks : (m, D)
-        Standardised inputs. All the data is within `radius` (1,) of one.
+        Standardised inputs, such that all the data is within `radius` (1,) of one.
     waves : (w, D + 1)
         The frequencies and the phase of each cosine.
     sizes : (n + 1,)
@@ -74,9 +74,15 @@ class Discrepancy:
 
     def features(self, z: Any) -> Any:
         """Features (w, P), whose squares sum to that of `growth`."""
-        xp = namespace(z)
-        angles = xp.asarray(self.waves[:, :-1]) @ self.domain.standardise(z) + xp.asarray(self.waves[:, -1:])
-        return xp.cos(angles) * (self.growth(z) * (2 / len(self.waves)) ** 0.5)
+        xp, growth = namespace(z), self.growth(z)
+        away, waves = (
+            growth > 0,
+            xp.asarray(self.waves.T),
+        )  # cosines are slow, and most points are on the data
+        angles = self.domain.standardise(z).T[away] @ waves[:-1, :] + waves[-1:, :]
+        features = xp.zeros((z.shape[1], len(self.waves)), dtype=z.dtype)
+        features[away] = xp.cos(angles) * (growth[away][:, None] * (2 / len(self.waves)) ** 0.5)
+        return features.T
 
     def draw_weights(self, rng: np.random.Generator, count: int) -> Array:
         """Weights (count, n + 1, w)."""

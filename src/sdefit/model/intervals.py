@@ -24,6 +24,7 @@ Subject: TypeAlias = Literal["individual", "mean"] | Statistic
 
 _DRAWS = 60
 _PATHS_PER_DRAW = 400
+_LONGER_STEPS = 2  # than the simulator's: their error cancels between the models
 _GROUPS = 8
 
 
@@ -114,7 +115,9 @@ def statistic_interval(
     control, seed = control.for_paths(order[:_PATHS_PER_DRAW]), int(rng.integers(2**63))
     stops, step = np.union1d(times, control.breaks(times)), None
     if len(stops) > 1:
-        step = natural_step(Batch(model, starts, control, np.random.SeedSequence(seed)), stops)
+        step = _LONGER_STEPS * natural_step(
+            Batch(model, starts, control, np.random.SeedSequence(seed)), stops
+        )
 
     def under(some: "SDE") -> Array:
         with silence():
