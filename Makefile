@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo paper test lint
+.PHONY: bench demo paper test lint
 
 demo: .venv/.installed
 	$(BIN)/sdefit demo
 
 paper: .venv/.installed
 	$(BIN)/python benchmarks/paper
+
+bench: .venv/.installed-bench
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q

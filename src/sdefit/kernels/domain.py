@@ -69,9 +69,13 @@ class Domain:
         return (self.low - margin)[:, None], (self.high + margin)[:, None]
 
     def clip(self, z: Any) -> Any:
+        if isinstance(z, np.ndarray):  # the method skips the function's dispatch, which a single state feels
+            return z.clip(*self.box)
         xp, (low, high) = namespace(z), self.box
         return xp.minimum(xp.maximum(z, xp.asarray(low)), xp.asarray(high))
 
     def standardise(self, z: Any) -> Any:
         xp = namespace(z)
-        return (z - xp.asarray(self.mean[:, None])) / xp.asarray(self.scale[:, None])
+        y = z - xp.asarray(self.mean[:, None])
+        y /= xp.asarray(self.scale[:, None])
+        return y

@@ -1,21 +1,24 @@
 """Running independent blocks of work on threads, or on a user's executor."""
 
 import os
+import pickle
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BLOCK_VALUES = 100_000  # kernel values at a time: a block stays in the core's own cache
-_QUEUED_ON_EXECUTOR = 256
+_QUEUED_ON_EXECUTOR = 64  # where the number of workers is unknown
 
 
 class Executor(Protocol):
@@ -33,12 +36,27 @@ class _Blas:
 
 
 _thread = threading.local()
+_loaded_before_fork: set[str] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _loaded_before_fork.update(sys.modules))
+
+
+def check_can_read_files() -> None:
+    """Polars waits for ever, in a forked process, for threads that stayed in the parent."""
+    if "polars" in _loaded_before_fork:
+        raise ValueError(
+            "a forked process cannot read shards; create the executor with "
+            'mp_context=multiprocessing.get_context("spawn")'
+        )
 
 
 @cache
 def _controller() -> Any:
     import scipy.linalg  # noqa: F401  SciPy has its own BLAS, which must be loaded to be limited
 
+    # glibc hands freed memory back to the system, and faults it in again for the next block, until it has
+    # seen a large array freed. That was a third of a small fit's time.
+    np.empty(30_000_000, np.uint8)
     return ThreadpoolController()
 
 
@@ -97,17 +115,44 @@ def map_blocks(
     """
     items = list(items)
     if executor is not None:
-        yield from _in_order(executor, function, items, _QUEUED_ON_EXECUTOR, None)
+        yield from _on_executor(executor, function, items)
     elif len(items) <= 1 or getattr(_thread, "busy", False):
         with serial_blas():
             yield from map(function, items)
     else:
         with serial_blas(), ThreadPoolExecutor(thread_count()) as pool:
-            yield from _in_order(pool, function, items, 2 * thread_count(), threading.Event())
+            yield from _in_order(pool.submit, function, items, 2 * thread_count(), threading.Event())
+
+
+def _on_executor(executor: Any, function: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+    from concurrent.futures import ProcessPoolExecutor  # it loads multiprocessing
+
+    if not hasattr(executor, "submit"):
+        raise ValueError(f"executor must be a concurrent.futures.Executor or a Dask Client, not {executor!r}")
+    submit, window = executor.submit, _QUEUED_ON_EXECUTOR
+    if hasattr(executor, "nthreads"):  # Dask would hash each task's data to name it, unless it is impure
+        submit, window = partial(submit, pure=False), max(4 * sum(executor.nthreads().values()), 8)
+    try:
+        yield from _in_order(submit, function, items, window, None)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if not isinstance(executor, ProcessPoolExecutor) or all(map(_pickles, [function, *items])):
+            raise
+        raise ValueError(
+            f"the executor cannot send the work to its processes ({error}); define control and coefficient "
+            "functions at the top level of a module, or use a Dask Client"
+        ) from None
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
 
 
 def _in_order(
-    executor: Executor,
+    submit: Callable[..., Any],
     function: Callable[[Item], Result],
     items: list[Item],
     window: int,
@@ -116,7 +161,7 @@ def _in_order(
     pending: deque[Any] = deque()
     try:
         for item in items:
-            pending.append(executor.submit(_work, function, item, cancelled))
+            pending.append(submit(_work, function, item, cancelled))
             if len(pending) >= window:
                 yield pending.popleft().result()
         while pending:

@@ -37,10 +37,16 @@ def find_frequencies(times: Array, residuals: Array, regressors: Array, step: fl
 
 
 def _sharpen(times: Array, residual: Array, regressors: Array, guess: float, width: float) -> float:
+    # Paths mostly share their times, so the sums over steps that involve the wave are over few values.
+    distinct, slot, counts = np.unique(times, return_inverse=True, return_counts=True)
+    known = np.vstack([regressors, residual])
+    totals, products = np.array([np.bincount(slot, row) for row in known]), known @ known.T
+
     def misfit(shift: float) -> float:
-        return float(
-            np.sum(_unexplained(_with_wave(regressors, times, guess + shift * width), residual) ** 2)
-        )
+        wave = _with_wave(totals[:0], distinct, guess + shift * width)
+        cross = wave @ totals.T
+        gram = np.block([[(wave * counts) @ wave.T, cross], [cross.T, products]])
+        return -float(gram[-1, :-1] @ np.linalg.lstsq(gram[:-1, :-1], gram[-1, :-1], rcond=1e-10)[0])
 
     return guess + width * float(minimize_scalar(misfit, bounds=(-1, 1), options={"xatol": 1e-4}).x)
 

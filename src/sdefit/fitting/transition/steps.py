@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.data.controls import OpenLoop, Sampled
+from sdefit.data.controls import Control, OpenLoop, Sampled, TimeFunction
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
 from sdefit.kernels.domain import TIME, stack_inputs
-from sdefit.kernels.parallel import slices
+from sdefit.kernels.parallel import check_can_read_files, slices
 
 PART_ROWS = 1 << 17
 
@@ -32,7 +32,9 @@ class Steps:
         return int(self.start.shape[1])
 
     def __getitem__(self, which: Array | slice) -> "Steps":
-        return Steps(self.before[:, which], self.start[:, which], self.end[:, which])
+        # Indexing by an array gives columns that are contiguous, and every later pass runs along rows.
+        chosen = (z[:, which] for z in (self.before, self.start, self.end))
+        return Steps(*(chosen if isinstance(which, slice) else map(np.ascontiguousarray, chosen)))
 
     def on(self, xp: Any) -> "Steps":
         return Steps(xp.asarray(self.before), xp.asarray(self.start), xp.asarray(self.end))
@@ -172,20 +174,34 @@ def groups_in(part: Part) -> list[list[Stretch]]:
     """The part's stretches, in groups that are small enough to expand into steps at once."""
     if not isinstance(part, Shard):
         return [part]
+    check_can_read_files()
     return [group for group in cut_into_parts(part.load()) if not isinstance(group, Shard)]
 
 
 def _stretches(run: Experiment) -> Iterator[Stretch]:
     n_paths, n_times, _ = run.states.shape
+    if isinstance(run.control, TimeFunction) and min(n_paths, n_times) > 1:
+        # Steps need only its means, and a user's function is too slow to call for each stretch and pass.
+        run = replace(run, control=Sampled(run.times, run.control.step_means(run.times)[0]))
     if n_paths * n_times <= PART_ROWS:
         yield Stretch(run, continues=False)
         return
     for span in slices(n_times - 1, PART_ROWS):
         first = max(span.start - 1, 0)
         times = run.times[first : span.stop + 1]
+        control = _during(run.control, times)
         for paths in (
             slices(n_paths, PART_ROWS // len(times)) if len(times) < PART_ROWS else slices(n_paths, 1)
         ):
             states = run.states[paths, first : span.stop + 1]
-            piece = replace(run, times=times, observations=states, control=run.control.for_paths(paths))
+            piece = replace(run, times=times, observations=states, control=control.for_paths(paths))
             yield Stretch(piece, continues=span.start > 0)
+
+
+def _during(control: Control, times: Array) -> Control:
+    """The control without the parts of its record that `times` do not need: a stretch may be sent away."""
+    if not isinstance(control, Sampled):
+        return control
+    first, last = np.searchsorted(control.times, times[[0, -1]])
+    rows = slice(max(first - 2, 0), last + 2)
+    return Sampled(control.times[rows], control.values[..., rows, :], control.hold)
