@@ -98,6 +98,12 @@ def test_an_ensemble_is_its_models_side_by_side():
         np.testing.assert_allclose(a[:, k::3].T, one.diffusion(2.0, x.T[k::3], 0).diagonal(0, 1, 2))
 
 
+def test_drawn_models_stay_stable_far_from_the_data():
+    paths = fitted().simulate([0], [0, 10], control=50, n_paths=64, uncertainty=True, rng=0, warn=False)
+    assert np.abs(paths.states[:, 1] - 50).max() < 15
+    assert paths.states[:, 1].std() > 1
+
+
 def test_a_drawn_model_runs_on_another_array_library():
     drawn, x, u = random_model().draw(np.random.default_rng(0)), np.array([NEAR, FAR]).T, np.zeros((1, 1))
     theirs = drawn.coefficients(2.0, xp.asarray(x), xp.asarray(u))

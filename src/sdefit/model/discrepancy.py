@@ -16,14 +16,15 @@ _FINEST_COVER = 0.15
 _HARMLESS_GAP = 0.1
 _WAVES = 32
 _CORRELATION_LENGTH = 1.5
+_LARGEST_LOG_FACTOR = 3.0
 
 
 @dataclass(frozen=True, eq=False)
 class Discrepancy:
     """`δ(z) = weights @ features(z)`, where the features are smooth waves times `log(1 + distance²)`.
 
-    The first n outputs add to the drift. The last is the logarithm of a factor on the diffusion. Growth
-    is logarithmic so that δ cannot make a stable model unstable.
+    The first n outputs add to the drift. The last scales the diffusion, through `noise_factor`. Growth is
+    logarithmic, so that it never outgrows a linear pull toward the data.
 
     Attributes
     ----------
@@ -87,6 +88,12 @@ class Discrepancy:
     def draw_weights(self, rng: np.random.Generator, count: int) -> Array:
         """Weights (count, n + 1, w)."""
         return self.sizes[:, None] * rng.standard_normal((count, len(self.sizes), len(self.waves)))
+
+
+def noise_factor(shift: Any) -> Any:
+    """About `exp(shift)`, but bounded: noise that grew without limit would carry paths off."""
+    xp = namespace(shift)
+    return xp.exp(_LARGEST_LOG_FACTOR * xp.tanh(shift / _LARGEST_LOG_FACTOR))
 
 
 def _farthest_points(points: Array) -> tuple[Array, float]:

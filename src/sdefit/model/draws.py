@@ -7,7 +7,7 @@ import numpy as np
 
 from sdefit.arrays import Array, namespace
 from sdefit.kernels.domain import stack_inputs
-from sdefit.model.discrepancy import Discrepancy
+from sdefit.model.discrepancy import Discrepancy, noise_factor
 
 if TYPE_CHECKING:
     from sdefit.model.learned import LearnedSDE
@@ -23,7 +23,7 @@ class Departure:
     def applied(self, z: Any, drift: Any, entries: Any) -> tuple[Any, Any]:
         """The drift (n, P) and the diffusion's entries (k, P) at inputs `z`, after the departure."""
         shifts = _in_turn(self.weights, self.discrepancy.features(z))
-        return drift + shifts[:-1, :], entries * namespace(z).exp(shifts[-1:, :])
+        return drift + shifts[:-1, :], entries * noise_factor(shifts[-1:, :])
 
 
 class Ensemble:

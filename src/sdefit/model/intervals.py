@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from sdefit.arrays import Array, as_floats
 from sdefit.data.experiment import Experiment
 from sdefit.kernels.parallel import block_slices
+from sdefit.model.discrepancy import noise_factor
 from sdefit.model.field import Field
 from sdefit.model.stepping import Batch, natural_step
 from sdefit.progress import announce, silence
@@ -65,7 +66,7 @@ def drift_interval(model: "LearnedSDE", z: Array, level: float) -> Interval:
 def diffusion_interval(model: "LearnedSDE", z: Array, level: float) -> Interval:
     """Ends (P, n, n) at inputs `z` (D, P), for each entry by itself."""
     fitted, growth = _half_widths(model, model.diffusion_field, z, level)
-    n, factor = model.domain.n_states, np.exp(model.discrepancy.sizes[-1] * growth)
+    n, factor = model.domain.n_states, noise_factor(model.discrepancy.sizes[-1] * growth)
     fitted = model.as_matrices(fitted if len(fitted) == n else fitted[model.entry_of], z.shape[1])
     a = model.as_matrices(model.diffusion_at(z), z.shape[1])
     down, up = np.sort([a / factor[:, None, None] - a, a * factor[:, None, None] - a], axis=0)
