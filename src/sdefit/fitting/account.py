@@ -7,8 +7,8 @@ import numpy as np
 
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names
+from sdefit.fitting.rounds import Outcome
 from sdefit.fitting.rows import Rows
-from sdefit.fitting.search import Estimate
 from sdefit.fitting.selection import Choice
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.terms import describe
@@ -16,18 +16,18 @@ from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
 
 
-def with_record(estimate: Estimate, rows: Rows, settings: Settings, n_experiments: int) -> LearnedSDE:
+def with_record(outcome: Outcome, rows: Rows, settings: Settings, n_experiments: int) -> LearnedSDE:
     record = Record(
         method=rows.method,
-        diffusion=_structure_in_use(estimate.choices, settings),
+        diffusion=_structure_in_use(outcome.choices, settings),
         constraint=settings.constraint,
         n_experiments=n_experiments,
         n_observations=rows.count,
-        settings=_settings_in_use(estimate, rows, settings),
-        terms=terms_in_words(estimate.choices, estimate.model),
+        settings=_settings_in_use(outcome, rows, settings),
+        terms=terms_in_words(outcome.choices, outcome.model),
         sensor_noise=rows.sensor_noise.tolist(),
     )
-    return replace(estimate.model, record=record)
+    return replace(outcome.model, record=record)
 
 
 def terms_in_words(choices: list[Choice], model: LearnedSDE) -> dict[str, list[str]]:
@@ -59,13 +59,13 @@ def _structure_in_use(choices: list[Choice], settings: Settings) -> str:
     return "scalar" if len(kept) == 1 else "diagonal"
 
 
-def _settings_in_use(estimate: Estimate, rows: Rows, settings: Settings) -> dict[str, Any]:
+def _settings_in_use(outcome: Outcome, rows: Rows, settings: Settings) -> dict[str, Any]:
     """Each input's shortest length scale in any kernel, and the weakest ridge on one."""
-    model, rates = estimate.model, estimate.finest_rates
+    model, rates = outcome.model, outcome.finest_rates
     scales = np.divide(model.domain.scale, rates, out=np.full(len(rates), np.inf), where=rates > 0)
     ridges = [
-        rows.typical_size(menu.pattern) ** 2 / (prior.variance * estimate.n_rows)
-        for menu, _, prior in estimate.kernels
+        rows.typical_size(menu.pattern) ** 2 / (prior.variance * outcome.n_rows)
+        for menu, _, prior in outcome.kernels
         if prior.variance > 0
     ]
     return {
@@ -74,6 +74,6 @@ def _settings_in_use(estimate: Estimate, rows: Rows, settings: Settings) -> dict
         "kernel": settings.kernel,
         "length_scales": scales.tolist(),
         "ridge": float(settings.ridge) if settings.ridge else min(ridges, default=None),
-        "centres": max((term.size for _, term, _ in estimate.kernels), default=None),
+        "centres": max((term.size for _, term, _ in outcome.kernels), default=None),
         "floor": model.floor.tolist(),
     }

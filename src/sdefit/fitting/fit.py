@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from sdefit.arrays import Device, device_namespace
-from sdefit.data.experiment import Experiment, as_experiments, check_same_system
+from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.data.shards import Shard
 from sdefit.fitting.settings import Constraint, Method, Settings, Structure, check_choice
 from sdefit.fitting.strong.options import StrongOptions
@@ -61,13 +61,6 @@ def fit(
     **strong_options
         For `method="strong"`: frame, bandwidth, time_bandwidth, time_ridge, points and sampling.
     """
-    # SciPy's solvers are most of the import time, so they load with the first fit.
-    from sdefit.fitting.account import with_record
-    from sdefit.fitting.hard import harden_search
-    from sdefit.fitting.search import Search
-    from sdefit.fitting.sources import rows_from
-    from sdefit.fitting.strong.fit import fit_strong
-
     check_choice("method", method, ("auto", "transition", "weak", "strong"))
     settings = Settings(diffusion, constraint, kernel, length_scales, ridge, centres, floor, sensor_noise)
     _check_options(strong_options, method)
@@ -75,17 +68,13 @@ def fit(
     experiments, shards = _sorted_out(runs)
     if method in ("weak", "strong") and shards:
         raise ValueError(f'method="{method}" needs whole snapshots; use sdefit.read in place of sdefit.scan')
-    if method == "strong":
-        if device != "cpu":
-            raise ValueError('method="strong" runs on the CPU; leave out device=, or use method="auto"')
-        return fit_strong(experiments, settings, StrongOptions(**strong_options), executor=executor)
+    if method == "strong" and device != "cpu":
+        raise ValueError('method="strong" runs on the CPU; leave out device=, or use method="auto"')
+    # SciPy's solvers are most of the import time, so they load with the first fit.
+    from sdefit.fitting.learning import learn
+
     with serial_blas():
-        rows = rows_from(experiments, shards, method, settings, executor, device)
-        if experiments:
-            check_same_system(rows.names, experiments[0].names, "runs")
-        estimate = Search(rows, settings).run()
-        model = with_record(estimate, rows, settings, len(experiments) + len(shards))
-        return harden_search(model, estimate.choices, rows, centres) if constraint == "hard" else model
+        return learn(experiments, shards, method, settings, StrongOptions(**strong_options), executor, device)
 
 
 def _check_options(options: Mapping[str, Any], method: Method) -> None:

@@ -67,33 +67,34 @@ class Menus:
             terms.append(self._covering(self._first_rates(self.inputs, None), _FIRST_CENTRES))
         return [self._offer(choice.menu, terms) for choice in choices]
 
-    def narrow(
-        self,
-        choices: Sequence[Choice],
-        frequencies: Iterable[float],
-        *,
-        last: bool,
-        every_input: bool = False,
+    def finer(
+        self, choices: Sequence[Choice], frequencies: Sequence[float], *, every_input: bool
     ) -> list[Menu]:
         """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
-        menus, waves = [], [Wave(frequency) for frequency in frequencies]
+        menus = []
         for choice in choices:
-            inputs = self.inputs if every_input else sorted(choice.inputs.intersection(self.inputs))
-            terms = self._simple(inputs, [choice])
-            if TIME in choice.inputs:
-                terms += waves
-            joint = [term for term in choice.priors if isinstance(term, Bumps) and is_joint(term)]
-            if joint and last:
-                terms += joint
-            elif joint and len(inputs) > 1:
+            inputs = self.inputs if every_input else self._used(choice)
+            terms = self._own(choice, inputs, frequencies)
+            if len(inputs) > 1 and any(map(is_joint, choice.priors)):
                 terms.append(self._finer_joint(choice, choices, inputs))
-            elif (
-                not last and 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors))
-            ):
+            elif 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors)):
                 limit = _SECOND_CENTRES if choice.menu.is_drift else _FIRST_CENTRES
                 terms.append(self._covering(self._first_rates(inputs, choice), limit))
             menus.append(self._offer(choice.menu, terms))
         return menus
+
+    def settled(self, choices: Sequence[Choice], frequencies: Sequence[float]) -> list[Menu]:
+        """The terms that were chosen, and the simple ones of the same inputs, which more data may call for."""
+        return [
+            self._offer(c.menu, [*self._own(c, self._used(c), frequencies), *filter(is_joint, c.priors)])
+            for c in choices
+        ]
+
+    def _used(self, choice: Choice) -> list[int]:
+        return sorted(choice.inputs.intersection(self.inputs))
+
+    def _own(self, choice: Choice, inputs: Sequence[int], frequencies: Sequence[float]) -> list[Term]:
+        return [*self._simple(inputs, [choice]), *map(Wave, frequencies if TIME in choice.inputs else ())]
 
     def _offer(self, menu: Menu, terms: Sequence[Term]) -> Menu:
         if not menu.is_drift:

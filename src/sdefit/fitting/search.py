@@ -1,237 +1,146 @@
-"""The rounds of a fit: offer terms, gather rows, select, solve, and let the result weight the next rows."""
+"""The order of a fit's rounds: linear terms, then which inputs, then length scales, then all the data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.fitting.equations import NormalEquations
-from sdefit.fitting.evidence import Prior
 from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.menus import Menus, wants_detail
+from sdefit.fitting.rounds import Outcome, Rounds
 from sdefit.fitting.rows import Effort, Rows
-from sdefit.fitting.selection import Choice, select
 from sdefit.fitting.settings import Settings
-from sdefit.fitting.solve import Posterior, constrain_softly, solve_ridge
-from sdefit.fitting.terms import CONSTANT, Bumps, Menu, block_diagonal, is_affine, is_joint, lay_out
+from sdefit.fitting.terms import CONSTANT, Menu, is_joint
+from sdefit.fitting.transition.free_runs import FreeRuns
 from sdefit.fitting.transition.rows import TransitionRows
 from sdefit.fitting.weak.rows import WeakRows
-from sdefit.kernels.domain import TIME, Domain
+from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import map_blocks
 from sdefit.model.field import Field
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.record import Record
+from sdefit.model.roots import diagonal_of
 from sdefit.progress import announce
 
-_SUPPORT = 2000
-_MOST_REFINEMENTS = {False: 3, True: 6}
-_FLOOR = 1e-9  # κ, in units of a state's variance over the time span
-
-
-@dataclass(frozen=True, eq=False)
-class Estimate:
-    """The outcome of a round."""
-
-    model: LearnedSDE
-    choices: list[Choice]
-    evidence: float = 0.0
-    n_rows: int = 0
-
-    @property
-    def menus(self) -> list[Menu]:
-        return [choice.menu for choice in self.choices]
-
-    @property
-    def kernels(self) -> list[tuple[Menu, Bumps, Prior]]:
-        return [
-            (c.menu, t, prior) for c in self.choices for t, prior in c.priors.items() if isinstance(t, Bumps)
-        ]
-
-    @property
-    def finest_rates(self) -> Array:
-        """Each input's largest inverse length scale in any kernel."""
-        rates = [term.rates if prior.rates is None else prior.rates for _, term, prior in self.kernels]
-        return np.asarray(np.max([np.zeros(self.model.domain.size), *rates], axis=0))
-
-    @property
-    def is_affine(self) -> bool:
-        return all(is_affine(term) for choice in self.choices for term in choice.priors)
+_MOST_LINEAR_ROUNDS = 15
+_MOST_REFINEMENTS, _MOST_COUPLED_REFINEMENTS = 3, 6
 
 
 class Search:
     def __init__(self, rows: Rows, settings: Settings) -> None:
-        self.rows, self.settings = rows, settings
-        inputs, names = rows.inputs, rows.names
-        self.domain, self.support = Domain.around(inputs, len(names.state)), inputs[:, :_SUPPORT].copy()
-        self.menus = Menus(self.domain, self.support, settings)
-        floor = settings.per_state("floor", names)
-        tiny = (
-            _FLOOR * (self.domain.varies * self.domain.scale**2)[self.domain.states] / self.domain.scale[TIME]
-        )
-        self.floor = tiny if floor is None else floor
+        self.rows, self.settings, self.rounds = rows, settings, Rounds(rows, settings)
+        self.domain, self.n = self.rounds.domain, self.rounds.domain.n_states
+        self.menus = Menus(self.domain, self.rounds.support, settings)
+        self._waves: list[float] = []
 
-    def run(self) -> Estimate:
-        scales = self.settings.scales_for(self.rows.names)
-        if scales is not None:
-            return self._one_kernel(self._linear(), self.domain.varies * self.domain.scale / scales)
-        estimate = self._choose_terms()
-        if self.settings.ridge is not None:
-            return self._one_kernel(estimate, estimate.finest_rates)
-        if isinstance(self.rows, WeakRows):
-            return self._checked_by_simulation(estimate, self.rows.forecasts())
-        return self._checked_by_forecasts(estimate)
-
-    def _checked_by_simulation(self, estimate: Estimate, forecasts: list[Forecast]) -> Estimate:
-        """Rows hold only where the data is, so a model can fit them and still send paths astray."""
-
-        def error(candidate: Estimate) -> float:
-            return float(
-                np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts)))
-            )
-
-        if estimate.is_affine or (own := error(estimate)) < 1.0 * np.mean([f.floor for f in forecasts]):
-            return estimate
-        errors = [error(candidate) for candidate in self._runners_up]
-        return self._runners_up[int(np.argmin(errors))] if min(errors) < 0.85 * own else estimate
-
-    def _linear(self) -> Estimate:
-        announce("measuring the noise")
-        estimate = self._nothing()
-        for _ in range(3):
-            estimate = self._round(estimate, estimate.menus, Effort.GLANCE)
-        return estimate
-
-    def _one_kernel(self, estimate: Estimate, rates: Array) -> Estimate:
-        for effort in (Effort.GLANCE, Effort.SAMPLE, Effort.SAMPLE, Effort.ALL):
-            estimate = self._round(estimate, self.menus.fixed(rates), effort)
-        return estimate
-
-    def _choose_terms(self) -> Estimate:
-        estimate = self._linear()
-        announce("choosing the inputs")
-        waves = [w * float(self.domain.scale[TIME]) for w in self.rows.frequencies(estimate.model)]
-        for effort in (Effort.GLANCE, Effort.SAMPLE):
-            estimate = self._round(estimate, self.menus.wide(estimate.choices, waves), effort)
-        if isinstance(self.rows, TransitionRows):
-            if self.rows.withdraw_false_sensor(estimate.model):
-                return self._choose_terms()
-            if TIME in self.menus.inputs and self.rows.time_is_a_proxy(estimate.model):
-                self.menus.inputs.remove(TIME)
-                estimate = self._round(estimate, self.menus.wide(estimate.choices, waves), Effort.SAMPLE)
-
-        announce("choosing the length scales")
-        # While the noise is overstated, one input can pass for another, so all stay on offer if that is cheap.
-        cheap = len(self.menus.inputs) <= 4 and (self.rows.couples_outputs or self.rows.count < 30_000)
-        self._runners_up = [estimate]
-        for _ in range(0 if estimate.is_affine else _MOST_REFINEMENTS[self.rows.couples_outputs]):
-            before = estimate.evidence
-            menus = self.menus.narrow(estimate.choices, waves, last=False, every_input=cheap)
-            estimate = self._round(estimate, menus, Effort.SAMPLE)
-            self._runners_up.append(estimate)
-            # Coupled rows have unit noise only once the pilot's misfit has stopped shrinking.
-            if (
-                estimate.evidence < 1.1 * before
-                if self.rows.couples_outputs
-                else not wants_detail(estimate.choices)
-            ):
-                break
-        if self.settings.diffusion == "auto":
-            estimate = self._scalar_if_better(estimate, waves)
-
+    def run(self) -> Outcome:
+        linear = self._linear(self.menus.affine())
+        if (scales := self.settings.scales_for(self.rows.names)) is not None:
+            return self._one_kernel(linear, self.domain.varies * self.domain.scale / scales)
+        history = self._choose_scales(self._choose_inputs(linear))
         announce("fitting all the data")
-        return self._round(estimate, self.menus.narrow(estimate.choices, waves, last=True), Effort.ALL)
+        last = self._scalar_if_better(history[-1]) if self.settings.diffusion == "auto" else history[-1]
+        outcome = self.rounds.both(last, self.menus.settled(last.choices, self._waves), Effort.ALL)
+        if self.settings.ridge is not None:
+            return self._one_kernel(outcome, outcome.finest_rates)
+        if isinstance(self.rows, WeakRows) and not outcome.is_affine:
+            return _best_forecaster(outcome, history, self.rows.forecasts())
+        if isinstance(self.rows, TransitionRows) and (runs := self.rows.free_runs_if_in_doubt(outcome.model)):
+            return self._linear_if_safer(outcome, runs)
+        return outcome
 
-    def _checked_by_forecasts(self, estimate: Estimate) -> Estimate:
-        """Where a state seems hidden, keep a nonlinear drift only if its free runs are clearly better."""
-        runs = (
-            self.rows.free_runs_if_in_doubt(estimate.model) if isinstance(self.rows, TransitionRows) else None
-        )
-        if runs is None:
-            return estimate
-        announce("checking by forecasts")
-        n, linear = self.domain.n_states, self._linear()
-        drift = self.menus.fixed(np.zeros(self.domain.size))[:n]
-        for _ in range(3):
-            linear = self._refit(linear, drift, Effort.GLANCE)
-        linear = self._refit(linear, drift, Effort.ALL)
-        tuned = runs.tuned(linear.model.drift_field)
-        if runs.prefers(estimate.model.drift_field, tuned):
-            return estimate
-        linear = self._refit(linear, self.menus.wide(linear.choices, [])[n:], Effort.SAMPLE)
-        linear = self._refit(linear, self.menus.narrow(linear.choices, [], last=True)[n:], Effort.ALL)
-        return replace(linear, model=_independently(tuned, linear.model))
+    def _linear(self, menus: list[Menu]) -> Outcome:
+        """Repeat a linear fit until it agrees with its pilot. Coarse or noisy steps take longest."""
+        announce("measuring the noise")
+        outcome = self.rounds.nothing(menus)
+        together = self.rows.couples_outputs
+        for done in range(3 if together else _MOST_LINEAR_ROUNDS):
+            before = outcome.model.drift_field.slope * self.domain.scale
+            outcome = self.rounds.refit(outcome, menus if together else menus[: self.n], Effort.GLANCE)
+            after = outcome.model.drift_field.slope * self.domain.scale
+            if done and (np.abs(after - before).sum(1) <= 0.01 * np.abs(after).sum(1)).all():
+                break
+        return outcome if together else self.rounds.refit(outcome, menus[self.n :], Effort.GLANCE)
 
-    def _nothing(self) -> Estimate:
-        """The model with no drift and no noise."""
-        menus = self.menus.affine()
-        layout, _ = lay_out(menus, self.domain, self.menus.kernel)
-        weights, spread = np.zeros(layout.size), np.zeros((layout.size, 0))
-        fields = layout.drift_field(weights, spread, self.support), layout.diffusion_field(weights, spread)
-        model = LearnedSDE(self.rows.names, *fields, self.floor, self.support, Record("", "", "", 0, 0))
-        return Estimate(model, [Choice(menu, {}) for menu in menus])
+    def _one_kernel(self, outcome: Outcome, rates: Array) -> Outcome:
+        for effort in (Effort.GLANCE, Effort.SAMPLE, Effort.SAMPLE, Effort.ALL):
+            outcome = self.rounds.both(outcome, self.menus.fixed(rates), effort)
+        return outcome
 
-    def _round(self, pilot: Estimate, menus: Sequence[Menu], effort: Effort) -> Estimate:
-        if self.rows.couples_outputs or effort is Effort.ALL:
-            return self._refit(pilot, menus, effort)
-        n = self.domain.n_states  # the diffusion is read from residuals, so the drift goes first
-        return self._refit(self._refit(pilot, menus[:n], effort), menus[n:], effort)
+    def _choose_inputs(self, outcome: Outcome) -> Outcome:
+        announce("choosing the inputs")
+        self._waves = [w * float(self.domain.scale[TIME]) for w in self.rows.frequencies(outcome.model)]
+        for effort in (Effort.GLANCE, Effort.SAMPLE):
+            outcome = self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), effort)
+        if isinstance(self.rows, TransitionRows):
+            if self.rows.withdraw_false_sensor(outcome.model):
+                return self._choose_inputs(self._linear(self.menus.affine()))
+            if TIME in self.menus.inputs and self.rows.time_is_a_proxy(outcome.model):
+                self.menus.inputs.remove(TIME)
+                return self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), Effort.SAMPLE)
+        return outcome
 
-    def _refit(self, pilot: Estimate, menus: Sequence[Menu], effort: Effort) -> Estimate:
-        """Learn anew the drift, the diffusion or both: whichever `menus` are for."""
-        layout, whitening = lay_out(menus, self.domain, self.menus.kernel)
-        systems = self.rows.equations(layout, pilot.model, effort)
-        groups = [menus] if len(systems) == 1 else [[menu] for menu in menus]
-        solved = list(map_blocks(partial(self._solve, pilot), zip(systems, groups, strict=True)))
-        choices = [choice for chosen, _, _ in solved for choice in chosen]
-        mean = whitening @ np.concatenate([posterior.mean for _, posterior, _ in solved])
-        spread = whitening @ block_diagonal([posterior.spread for _, posterior, _ in solved]).toarray()
-        model, weights = pilot.model, mean
-        if not menus[-1].is_drift:
-            weights = constrain_softly(Posterior(mean, spread), layout, self.support, self.floor)
-        spread = spread if effort is Effort.ALL or self.rows.couples_outputs else spread[:, :0]
-        if not menus[-1].is_drift:
-            model = replace(model, diffusion_field=layout.diffusion_field(weights, spread))
-        if menus[0].is_drift:
-            model = replace(model, drift_field=layout.drift_field(weights, spread, self.support))
-        kinds = {menu.is_drift for menu in menus}
-        choices += [choice for choice in pilot.choices if choice.menu.is_drift not in kinds]
-        choices.sort(key=lambda choice: not choice.menu.is_drift)
-        return Estimate(model, choices, sum(evidence for _, _, evidence in solved), systems[0].count)
+    def _choose_scales(self, outcome: Outcome) -> list[Outcome]:
+        """Every outcome on the way to the last."""
+        announce("choosing the length scales")
+        history, together = [outcome], self.rows.couples_outputs
+        # While the noise is overstated one input can pass for another, so all stay on offer if that is cheap.
+        every_input = len(self.menus.inputs) <= 4 and (together or self.rows.count < 30_000)
+        for _ in range(
+            0 if outcome.is_affine else _MOST_COUPLED_REFINEMENTS if together else _MOST_REFINEMENTS
+        ):
+            menus = self.menus.finer(outcome.choices, self._waves, every_input=every_input)
+            before, outcome = outcome, self.rounds.both(outcome, menus, Effort.SAMPLE)
+            history.append(outcome)
+            # Coupled rows have unit noise only once the pilot's misfit has stopped shrinking.
+            steady = abs(outcome.evidence - before.evidence) < 0.1 * abs(before.evidence)
+            if steady if together else not wants_detail(outcome.choices):
+                break
+        return history
 
-    def _solve(
-        self, pilot: Estimate, task: tuple[NormalEquations, Sequence[Menu]]
-    ) -> tuple[list[Choice], Posterior, float]:
-        """Select and solve one system, in whitened weights."""
-        system, menus = task
-        system = system.in_terms_of(block_diagonal([t.whitening for menu in menus for t in menu.terms]))
-        sizes = [self.rows.typical_size(menu.pattern) for menu in menus]
-        choices, evidence = select(system, menus, sizes, self.settings.ridge, pilot.choices)
-        prior = block_diagonal([factor for choice in choices for factor in choice.factors])
-        return choices, solve_ridge(system, prior), evidence
-
-    def _scalar_if_better(self, estimate: Estimate, waves: list[float]) -> Estimate:
-        """Try one function in place of the diagonal's separate ones, where several of them vary."""
-        n = self.domain.n_states
-        menus = self.menus.narrow(estimate.choices, waves, last=True)
-        if n == 1 or not all(choice.inputs for choice in estimate.choices[n : 2 * n]):
-            return estimate
-        a = estimate.model.diffusion_at(self.support).mean(-1)
-        varying = [term for menu in menus[n : 2 * n] for term in menu.terms]
+    def _scalar_if_better(self, outcome: Outcome) -> Outcome:
+        """Try one function in place of the diagonal's separate ones, where all of them vary."""
+        n = self.n
+        if n == 1 or not all(choice.inputs for choice in outcome.choices[n : 2 * n]):
+            return outcome
+        menus = self.menus.settled(outcome.choices, self._waves)
+        levels = diagonal_of(outcome.model.diffusion_at(self.rounds.support)).mean(1)
+        varying = list(dict.fromkeys(term for menu in menus[n : 2 * n] for term in menu.terms))
         terms = [term for term in varying if not is_joint(term)] + [
             term for term in varying if is_joint(term)
         ][:1]
-        shared = Menu(np.diag(a if a.ndim == 1 else a.diagonal()), tuple(dict.fromkeys(terms)), (CONSTANT,))
         drift = menus[:n] if self.rows.couples_outputs else []
         separate, scalar = (
-            self._refit(estimate, [*drift, *diagonal, *menus[2 * n :]], Effort.SAMPLE)
-            for diagonal in (menus[n : 2 * n], [shared])
+            self.rounds.refit(outcome, [*drift, *diagonal, *menus[2 * n :]], Effort.SAMPLE)
+            for diagonal in (menus[n : 2 * n], [Menu(np.diag(levels), tuple(terms), (CONSTANT,))])
         )
         return scalar if scalar.evidence > separate.evidence else separate
 
+    def _linear_if_safer(self, outcome: Outcome, runs: FreeRuns) -> Outcome:
+        """Where a state seems hidden, keep a nonlinear drift only if its free runs are clearly better."""
+        announce("checking by forecasts")
+        drift = self.menus.fixed(np.zeros(self.domain.size))[: self.n]
+        linear = self.rounds.refit(self._linear([*drift, *self.menus.affine()[self.n :]]), drift, Effort.ALL)
+        tuned = runs.tuned(linear.model.drift_field)
+        if runs.prefers(outcome.model.drift_field, tuned):
+            return outcome
+        linear = self.rounds.refit(linear, self.menus.wide(linear.choices, [])[self.n :], Effort.SAMPLE)
+        linear = self.rounds.refit(linear, self.menus.settled(linear.choices, [])[self.n :], Effort.ALL)
+        return replace(linear, model=_with_drift(linear.model, tuned))
 
-def _independently(drift: Field, model: LearnedSDE) -> LearnedSDE:
+
+def _best_forecaster(outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast]) -> Outcome:
+    """Rows hold only where the data is, so a model can fit them and still send paths astray."""
+
+    def error(candidate: Outcome) -> float:
+        return float(np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts))))
+
+    if (own := error(outcome)) < np.mean([forecast.floor for forecast in forecasts]):
+        return outcome
+    errors = [error(candidate) for candidate in earlier]
+    return earlier[int(np.argmin(errors))] if min(errors) < 0.85 * own else outcome
+
+
+def _with_drift(model: LearnedSDE, drift: Field) -> LearnedSDE:
     """The model with this drift, whose uncertainty is independent of the diffusion's."""
     noise = model.diffusion_field
     before, after = drift.spread.shape[2], noise.spread.shape[2]

@@ -55,12 +55,14 @@ def price(term: Term, menu: Menu) -> float:
     """The log-likelihood that a term must earn, which keeps chance from choosing it."""
     if term in menu.required:
         return 0.0
-    if isinstance(term, Wave):
-        return 15.0  # its frequency was picked from thousands
     base = (2.0, 2.0, 3.5, 4.0)[len(term.inputs)] if isinstance(term, Monomial) else 6.0
     if isinstance(term, Monomial) and sum(i > len(menu.pattern) for i in term.inputs) > 1:
         base += 3.0  # new controls often pass the old ones' range, where a chance power goes far wrong
-    return base + 4.0 * (TIME in term.inputs) + 2.0 * (not menu.is_drift)
+    if isinstance(term, Wave):
+        base += 5.0  # its frequency was picked from thousands
+    if not menu.is_drift and term.inputs:
+        base += 8.0  # squared noise has long tails, which a Gaussian likelihood takes for signal
+    return base + 4.0 * (TIME in term.inputs) + 2.0 * (not menu.is_drift and not term.inputs)
 
 
 def select(

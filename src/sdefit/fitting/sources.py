@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from sdefit.arrays import Array, Device
-from sdefit.data.experiment import Experiment, Names
+from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout
@@ -49,6 +49,9 @@ class MixedRows:
     snapshots: Rows
     method = "transition+weak"
     couples_outputs = True
+
+    def __post_init__(self) -> None:
+        check_same_system(self.paths.names, self.snapshots.names, "the snapshots' experiment")
 
     @property
     def names(self) -> Names:

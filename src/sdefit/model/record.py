@@ -30,10 +30,11 @@ class Record:
 
     def describe(self, names: Names) -> str:
         clock = f" (in {names.time_unit} from {names.time_origin})" if names.time_unit else ""
+        counted = "steps" if self.method == "transition" else "observations"
         lines = [
             f"SDE in {', '.join(names.state)} over {names.time}{clock}, "
             + (f"controlled by {', '.join(names.control)}" if names.control else "with no control"),
-            f"method: {self.method}, from {self.n_observations:,} observations "
+            f"method: {self.method}, from {self.n_observations:,} {counted} "
             f"in {self.n_experiments} experiment{'s' * (self.n_experiments != 1)}",
             f"diffusion: {self.diffusion}, with the {self.constraint} constraint",
             *(f"{output}: {', '.join(terms)}" for output, terms in self.terms.items()),

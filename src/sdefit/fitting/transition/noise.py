@@ -93,13 +93,7 @@ class StepNoise:
         """From a random sample of steps, and some steps in path order."""
         steps, pilot, trust = residuals.steps, residuals.pilot, residuals.trust
         now, paired = residuals.current, trust * steps.has_previous
-        products = now * residuals.previous * paired
-        total, error = products.sum(1), np.linalg.norm(products, axis=1)
-        correlation = total / (now**2 @ paired + 1e-300)
-        # Measurement noise enters one step with a plus and the next with a minus.
-        found = (total < -_SIGNIFICANT * error) & (correlation < -_LEAST_CORRELATION)
-        sensor = np.where(found, -total / max(paired.sum(), 1e-300), 0)
-        sensor = sensor if pinned_sensor is None else pinned_sensor**2
+        sensor = _sensor_variances(residuals, paired) if pinned_sensor is None else pinned_sensor**2
         squares, duration = now**2 @ trust, steps.durations @ trust
         diffusion = np.maximum(squares - 2 * sensor * trust.sum(), 0.01 * squares) / duration
         moves = (steps.end - steps.start)[pilot.domain.states] ** 2 @ trust / duration
@@ -134,6 +128,24 @@ class StepNoise:
         """The local diffusion of one state as a multiple of its mean."""
         local = pilot_diagonal[state, :] / float(self.pilot_mean[state] + 1e-300)
         return (local + _WEIGHT_FLOOR) / (1 + _WEIGHT_FLOOR)
+
+
+def _sensor_variances(residuals: Residuals, paired: Array) -> Array:
+    """Measurement noise enters one step with a plus and the next with a minus."""
+    steps, domain = residuals.steps, residuals.pilot.domain
+    before, start, end = (domain.standardise(z) for z in (steps.before, steps.start, steps.end))
+    earlier = (before + start) * (steps.start[TIME] - steps.before[TIME])
+    regressors = (start + end) * steps.durations
+    earlier[TIME], regressors[TIME], start[TIME] = steps.start[TIME] - steps.before[TIME], steps.durations, 1
+    # A wrong drift correlates the residuals too, so the test is on those of a fit that assumes no noise.
+    instruments = start * residuals.trust
+    error = np.linalg.lstsq(instruments @ regressors.T, instruments @ residuals.current.T, rcond=1e-9)[0].T
+    now, previous = residuals.current - error @ regressors, residuals.previous - error @ earlier
+    products = now * previous * paired
+    least = np.maximum(_SIGNIFICANT * np.linalg.norm(products, axis=1), _LEAST_CORRELATION * now**2 @ paired)
+    # Its size is right only in the residuals of a pilot that allows for it.
+    sums = np.minimum(products.sum(1), (residuals.current * residuals.previous) @ paired)
+    return np.asarray(np.where(products.sum(1) < -least, -sums / max(paired.sum(), 1e-300), 0))
 
 
 def _control_response(residuals: Residuals, noisy: Array) -> Array:

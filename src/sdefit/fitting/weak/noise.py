@@ -25,6 +25,7 @@ _SHAPE_CAUTION = 7.0
 _MOST_MEAN_NOISE = 3.0
 # Forecasts start from the first snapshot, so a misfit there must not be written off as its noise.
 _ANCHOR = 0.1
+_TIME_RULE_ERROR = 0.04  # of a second difference; the trapezoid rule's share is 1/12
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,7 @@ class RowNoise:
         caution[: probes.first_bump] = 0
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
+        own += _time_rule_errors(window)[:, :, None] ** 2 * np.eye(probes.size)
         white, link = np.empty_like(rows), np.zeros_like(own[0])
         for i, (covariance, block) in enumerate(zip(own, rows, strict=True)):
             inverse = np.linalg.inv(np.linalg.cholesky(covariance - link @ link.T))
@@ -91,6 +93,15 @@ class RowNoise:
 def _wandering(window: Window) -> Array:
     products = window.slope_products
     return np.asarray((products[:-1] + products[1:]) / 2 * np.diff(window.times)[:, None, None])
+
+
+def _time_rule_errors(window: Window) -> Array:
+    """About how far off each interval's integral is: most where a probe changes pace quickly."""
+    steps = np.diff(window.times)[:, None]
+    if len(steps) < 3:
+        return np.zeros_like(window.changes)
+    bends = np.pad(np.diff(window.changes / steps, 2, axis=0), ((1, 1), (0, 0)), mode="edge")
+    return np.asarray(_TIME_RULE_ERROR * bends * steps)
 
 
 def _by_class(window: Window) -> Array:

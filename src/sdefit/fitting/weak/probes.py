@@ -12,6 +12,8 @@ import numpy as np
 
 from sdefit.arrays import Array, namespace
 
+_FEWEST_FOR_SHAPE = 60  # individuals; in smaller clouds the bumps see only noise, and bias the fit
+
 
 @dataclass(frozen=True, eq=False)
 class Probes:
@@ -22,15 +24,17 @@ class Probes:
     width: float
 
     @classmethod
-    def for_clouds(cls, covariance: Array, scale: Array) -> "Probes":
-        """Probes suited to clouds of this covariance. `scale` stands in for a state with no spread."""
+    def for_clouds(cls, covariance: Array, scale: Array, count: float) -> "Probes":
+        """Probes suited to clouds of `count` individuals. `scale` stands in for a state with no spread."""
         n = len(covariance)
         spread = np.sqrt(covariance.diagonal() + (1e-4 * scale) ** 2)
         values, vectors = np.linalg.eigh(covariance / np.outer(spread, spread))
         whitening = (vectors / np.sqrt(np.maximum(values, 0.01))) @ vectors.T / spread
         axes = np.eye(n)
         pairs = [(axes[i] + axes[j]) / 2**0.5 for i, j in combinations(range(n), 2)]
-        if n == 1:
+        if count < _FEWEST_FOR_SHAPE:
+            lines, offsets, width = axes, np.empty(0), 1.0
+        elif n == 1:
             lines, offsets, width = axes, np.linspace(-2.2, 2.2, 14), 0.3
         elif n <= 3:
             crossed = [(axes[i] - axes[j]) / 2**0.5 for i, j in combinations(range(n), 2)]
@@ -81,4 +85,6 @@ class Probes:
         xp = namespace(deviations)
         shifted = xp.asarray(self.directions[self.first_bump :] / self.width) @ deviations
         shifted -= xp.asarray(self.offsets[:, None] / self.width)
-        return shifted, xp.exp(-0.5 * shifted * shifted)
+        exponent = shifted * shifted
+        exponent *= -0.5
+        return shifted, xp.exp(exponent)

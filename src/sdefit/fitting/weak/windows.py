@@ -54,7 +54,7 @@ class Window:
         for cloud, mean in zip(clouds, means, strict=True):
             deviations = cloud[:: 1 + len(cloud) // _CHUNK] - mean
             covariance += deviations.T @ deviations / (len(deviations) * len(clouds))
-        probes = Probes.for_clouds(covariance, scale)
+        probes = Probes.for_clouds(covariance, scale, float(np.median(counts)))
         size = probes.size
         first, second, slopes_second = (
             np.zeros((len(clouds), *shape)) for shape in ((2, size), *[(size, size)] * 2)

@@ -1,0 +1,40 @@
+"""The algorithm behind `fit`, for arguments that have been checked."""
+
+from sdefit.arrays import Device
+from sdefit.data.experiment import Experiment
+from sdefit.data.shards import Shard
+from sdefit.fitting.account import with_record
+from sdefit.fitting.hard import harden_search
+from sdefit.fitting.redundancy import Redundancy
+from sdefit.fitting.search import Search
+from sdefit.fitting.settings import Method, Settings
+from sdefit.fitting.sources import rows_from
+from sdefit.fitting.strong.fit import fit_strong
+from sdefit.fitting.strong.options import StrongOptions
+from sdefit.kernels.parallel import Executor
+from sdefit.model.learned import LearnedSDE
+
+
+def learn(
+    experiments: list[Experiment],
+    shards: list[Shard],
+    method: Method,
+    settings: Settings,
+    strong_options: StrongOptions,
+    executor: Executor | None,
+    device: Device,
+) -> LearnedSDE:
+    uses_clouds = method in ("weak", "strong") or not all(run.tracked for run in experiments)
+    if uses_clouds and not shards and (redundancy := Redundancy.among(experiments)):
+        experiments, settings = [*map(redundancy.reduced, experiments)], redundancy.reduced_settings(settings)
+        return redundancy.restored(learn(experiments, [], method, settings, strong_options, executor, device))
+    if method == "strong":
+        return fit_strong(experiments, settings, strong_options, executor=executor)
+    rows = rows_from(experiments, shards, method, settings, executor, device)
+    outcome = Search(rows, settings).run()
+    model = with_record(outcome, rows, settings, len(experiments) + len(shards))
+    return (
+        harden_search(model, outcome.choices, rows, settings.centres)
+        if settings.constraint == "hard"
+        else model
+    )
