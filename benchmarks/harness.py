@@ -5,6 +5,8 @@ import re
 import timeit
 from pathlib import Path
 
+START_UP = 120  # seconds that a process always has for its first value
+
 
 class Unfinished(Exception):
     """A process ran out of time, or failed."""
@@ -26,12 +28,14 @@ def each_in_own_process(stages, *arguments, limit):
     process = context.Process(target=_send, args=(theirs, stages, arguments))
     process.start()
     theirs.close()
+    patience = max(limit, START_UP)
     try:
-        while ours.poll(limit):
+        while ours.poll(patience):
             if (value := ours.recv()) is StopIteration:
                 return
+            patience = limit
             yield value
-        raise Unfinished(f"none in {limit:g} s")
+        raise Unfinished(f"none in {patience:g} s")
     except EOFError:
         raise Unfinished("failed") from None  # the process has printed why
     finally:

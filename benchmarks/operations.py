@@ -38,7 +38,7 @@ def write_table(runs, file):
     pl.concat(table(k, run) for k, run in enumerate(runs)).write_csv(file)
 
 
-def operations(n, size, folder):
+def operations(n, size, folder, limit):
     """Each operation by name. The model and the files that they need are made first."""
     system, (n_paths, n_forecasts) = cascade(n), SIZES[size]
     runs = system.experiments(n_controls=CONTROLS, n_paths=n_paths, n_times=TIMES, rng=0)
@@ -55,7 +55,7 @@ def operations(n, size, folder):
 
     def command(line):
         arguments = [sys.executable, "-m", "sdefit", *line.split()]
-        return lambda: subprocess.run(arguments, cwd=folder, check=True, capture_output=True)
+        return lambda: subprocess.run(arguments, cwd=folder, check=True, capture_output=True, timeout=limit)
 
     return {
         "read": lambda: sdefit.read(folder / "data.csv", **columns),
@@ -85,15 +85,17 @@ def operations(n, size, folder):
     }
 
 
-def time_each(n, size, folder, done):
+def time_each(n, size, folder, done, limit):
     """Yield the names of all the operations, then the time of each that is not among the `done` first."""
     warnings.simplefilter("ignore")
-    every = operations(n, size, folder)
+    every = operations(n, size, folder, limit)
     yield list(every)
     for work in list(every.values())[done:]:
         try:
             first = seconds(work, repeat=1)
             yield duration(min(first, seconds(work, repeat=1)) if first < 0.2 else first)
+        except subprocess.TimeoutExpired:
+            yield f"none in {limit:.0f} s"
         except ValueError as refusal:
             print(refusal, file=sys.stderr)
             yield "refused"
@@ -104,7 +106,10 @@ def column(n, size, limit):
     cells, names = [], None
     with tempfile.TemporaryDirectory() as folder:
         while names is None or len(cells) < len(names):
-            values = each_in_own_process(time_each, n, size, Path(folder), len(cells), limit=limit)
+            # A command is stopped first by its own parent, or it would outlive it.
+            values = each_in_own_process(
+                time_each, n, size, Path(folder), len(cells), limit - 0.5, limit=limit
+            )
             names = next(values)
             try:
                 for cell in values:

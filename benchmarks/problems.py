@@ -33,7 +33,7 @@ def _relay(t, x, u):
 
 
 def cascade(n):
-    """`n` states in a row, each driven through a saturation by the one before, and the first by the control."""
+    """`n` states in a row, each driven through a saturation by the one before, or by the control."""
     sde = sdefit.SDE(_relay, partial(_steady, [0.2] * n))
     return System(f"cascade-{n}d", sde, (0,) * n, 0.5, 10, 1000, 10, partial(_pushes, 2))
 

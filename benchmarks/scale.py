@@ -52,7 +52,8 @@ def report(system, kind, load, source):
     rows = model.record.n_observations
     timing = duration(took), f"{took / rows * 1e9:,.0f} ns"
     memory = f"{peak:,.0f} MB", f"{extra:,.0f} MB"
-    print_row(system.name, kind, f"{rows:,}", *timing, *memory, f"{drift_error(model, system):.4f}")
+    error = "not identified" if kind == "snapshots" else f"{drift_error(model, system):.4f}"
+    print_row(system.name, kind, f"{rows:,}", *timing, *memory, error)
 
 
 def in_memory(system, kind, folder, **sizes):

@@ -25,7 +25,7 @@ _SHAPE_CAUTION = 7.0
 _MOST_MEAN_NOISE = 3.0
 # Forecasts start from the first snapshot, so a misfit there must not be written off as its noise.
 _ANCHOR = 0.1
-_TIME_RULE_ERROR = 0.04  # of a second difference; the trapezoid rule's share is 1/12
+_TIME_RULE_ERROR = 0.02  # of a second difference; the trapezoid rule's share is 1/12
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +61,17 @@ class RowNoise:
         rates = series([np.einsum("ltt->lt", _wandering(w))[..., None] * _by_class(w) ** 2 for w in windows])
         errors, units = series(residuals), (ends @ (rates > 0)) / rates.sum(0)
 
-        def loss(logs: Array) -> float:
+        def loss(logs: Array) -> tuple[float, Array]:
             fresh, wander = np.exp(logs[0]), units * np.exp(logs[1:])
-            diagonal, off, _ = dpttrf(fresh * ends + rates @ wander, -fresh * shared)
-            return float(np.log(diagonal).mean() + (errors * dpttrs(diagonal, off, errors)[0]).mean())
+            value, by_diagonal, by_off = _deviance(fresh * ends + rates @ wander, -fresh * shared, errors)
+            by_fresh = by_diagonal @ ends - by_off @ shared
+            return value, np.append(fresh * by_fresh, wander * (by_diagonal @ rates))
 
         start = np.full(1 + len(units), np.log(max((errors**2 / ends).mean() / 2, 1e-6)))
         bounds = [(-9.0, 30.0)] * len(start)
-        found = minimize(loss, start.clip(-9, 30), method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-7}).x
+        found = minimize(
+            loss, start.clip(-9, 30), jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-7}
+        ).x
         wander = (units * np.exp(found[1:])).reshape(2, -1)
         wander[0] = np.clip(wander[0], wander[1], _MOST_MEAN_NOISE * np.maximum(wander[1], diffusion))
         return cls(float(np.exp(found[0])), wander, np.maximum(diffusion, wander[1]) if rough else diffusion)
@@ -88,6 +91,19 @@ class RowNoise:
             white[i] = inverse @ (block - link @ white[i - 1] if i else block)
             link = -levels[i + 1] @ inverse.T
         return white
+
+
+def _deviance(diagonal: Array, off: Array, errors: Array) -> tuple[float, Array, Array]:
+    """`log |C| + eᵀ C⁻¹ e` per error for a tridiagonal `C`, and its gradients in the two bands."""
+    pivots, ratios, _ = dpttrf(diagonal, off)
+    solved, count = dpttrs(pivots, ratios, errors)[0], len(errors)
+    inverse = 1 / (pivots + dpttrf(diagonal[::-1], off[::-1])[0][::-1] - diagonal)  # the diagonal of C⁻¹
+    by_off = -2 * (ratios * inverse[1:] + solved[:-1] * solved[1:])
+    return (
+        float(np.log(pivots).sum() + errors @ solved) / count,
+        (inverse - solved**2) / count,
+        by_off / count,
+    )
 
 
 def _wandering(window: Window) -> Array:

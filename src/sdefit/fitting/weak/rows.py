@@ -17,6 +17,7 @@ from sdefit.fitting.rows import Effort, extremes_first
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
+from sdefit.limits import MAX_COUPLED_UNKNOWNS
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
 from sdefit.progress import announce
@@ -25,6 +26,7 @@ _LONGEST_WINDOW = 34  # intervals
 _POINTS = {Effort.GLANCE: 250_000, Effort.SAMPLE: 700_000, Effort.ALL: np.inf}
 _ROWS = {Effort.GLANCE: 10_000, Effort.SAMPLE: 25_000, Effort.ALL: np.inf}
 _FEWEST_WINDOWS = 8
+_NOISE_BYTES = 50_000_000
 _INPUT_SAMPLE = 40_000
 _FORECASTS, _FORECAST_PATHS = 4, 1000
 
@@ -48,8 +50,8 @@ class WeakRows:
         some = np.vstack([cloud[:20] for _, clouds, _ in stretches for cloud in clouds])
         scale = np.where(np.ptp(some, axis=0) > 1e-13 * np.abs(some[0]), some.std(0), np.abs(some[0]) + 1)
         announce("summarising the snapshots")
-        windows = list(map_blocks(lambda stretch: Window.of(*stretch, scale), stretches))
-        self._windows = [windows[i] for i in np.random.default_rng(0).permutation(len(windows))]
+        shuffled = [stretches[i] for i in np.random.default_rng(0).permutation(len(stretches))]
+        self._windows = windows = _summarised(shuffled, scale)
         self.count = sum(window.n_points for window in windows)
         speeds = [np.diff(w.means, axis=0) / np.diff(w.times)[:, None] for w in windows]
         step = np.median(np.concatenate([np.diff(window.times) for window in windows]))
@@ -81,6 +83,11 @@ class WeakRows:
         return []
 
     def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
+        if layout.size > MAX_COUPLED_UNKNOWNS:
+            raise ValueError(
+                f"this fit to snapshots has {layout.size:,} unknowns, and the limit is {MAX_COUPLED_UNKNOWNS:,}, "
+                'since memory grows with their square; pass diffusion="constant", or a smaller centres='
+            )
         probe = self._within(Effort.GLANCE)
         residuals = list(map_blocks(partial(_residuals, pilot, self._device), probe))
         noise = RowNoise.estimate(
@@ -96,7 +103,8 @@ class WeakRows:
 
     def forecasts(self) -> list[Forecast]:
         """A few of the experiments, to simulate."""
-        chosen = self._series[:: -(-len(self._series) // _FORECASTS)]
+        most = _FORECASTS * (3 if self.count < _POINTS[Effort.GLANCE] else 1)
+        chosen = self._series[:: -(-len(self._series) // most)]
         return [Forecast.of(*series, n_paths=_FORECAST_PATHS) for series in chosen]
 
     def _within(self, effort: Effort) -> list[Window]:
@@ -122,6 +130,17 @@ def _stretches(times: Array, clouds: list[Array], control: Control) -> list[Seri
     return [(times[span], clouds[span], control) for span in spans]
 
 
+def _summarised(stretches: list[Series], scale: Array) -> list[Window]:
+    """The windows. Past a budget, those that only the last pass needs give up their noise until then."""
+    windows: list[Window] = []
+    held = rows = 0
+    for window in map_blocks(lambda stretch: Window.of(*stretch, scale), stretches):
+        held, rows = held + 2 * window.level_noise.nbytes, rows + window.changes.size
+        searched = len(windows) < _FEWEST_WINDOWS or rows <= _ROWS[Effort.SAMPLE]
+        windows.append(window if searched or held <= _NOISE_BYTES else window.without_noise())
+    return windows
+
+
 def _loadings(window: Window, pattern: Array) -> Array:
     """What multiplies `g′` (drift) or `g″` (diffusion) in each probe's row, for an output's pattern."""
     directions = window.probes.directions
@@ -137,7 +156,7 @@ def _equations(layout: Layout, noise: RowNoise, device: Device, window: Window) 
     for output, span in zip(layout.outputs, layout.spans, strict=True):
         integral = integrals[layout.features_of(output)][0 if output.is_drift else 1].transpose(1, 2, 0)
         rows[..., span] = integral.take(output.columns, axis=2) * _loadings(window, output.pattern)[:, None]
-    white = noise.whiten(window, rows).reshape(-1, layout.size + 1)
+    white = noise.whiten(window.with_noise(), rows).reshape(-1, layout.size + 1)
     return NormalEquations.from_rows(white[:, :-1].T, white[:, -1])
 
 

@@ -1,7 +1,7 @@
 """A run of consecutive snapshots, with the statistics that its rows need."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -55,25 +55,7 @@ class Window:
             deviations = cloud[:: 1 + len(cloud) // _CHUNK] - mean
             covariance += deviations.T @ deviations / (len(deviations) * len(clouds))
         probes = Probes.for_clouds(covariance, scale, float(np.median(counts)))
-        size = probes.size
-        first, second, slopes_second = (
-            np.zeros((len(clouds), *shape)) for shape in ((2, size), *[(size, size)] * 2)
-        )
-        for k, cloud in enumerate(clouds):
-            for chunk in slices(len(cloud), _CHUNK):
-                values, slopes = probes.values_and_slopes(_deviations(cloud[chunk], means[k], len(cloud)))
-                first[k] += values.sum(1), slopes.sum(1)
-                second[k] += values @ values.T
-                slopes_second[k] += slopes @ slopes.T
-        levels, mean_slopes = (first / counts[:, None, None]).swapaxes(0, 1)
-        slope_products = slopes_second / counts[:, None, None] - _outer(mean_slopes)
-        mean_slopes[:, :n], slope_products[:, :n, :n] = 0, 1
-        covariances = second / counts[:, None, None] - _outer(levels)
-        # Centring on the sample's own mean takes the linear part out of every other probe's noise.
-        centring = np.tile(np.eye(size), (len(clouds), 1, 1))
-        centring[:, :, :n] -= mean_slopes[:, :, None] * (
-            probes.directions @ np.linalg.inv(probes.directions[:n])
-        )
+        levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, probes)
         levels[:, :n] = (means - means[0]) @ probes.directions[:n].T
         quadrature = Quadrature.between(times, control)
         return cls(
@@ -85,9 +67,19 @@ class Window:
             means,
             np.diff(levels, axis=0),
             mean_slopes,
-            _pooled(centring @ covariances @ centring.mT, counts),
-            _pooled(slope_products, counts),
+            level_noise,
+            slope_products,
         )
+
+    def without_noise(self) -> "Window":
+        """The window without its two large arrays, which `with_noise` computes again."""
+        return replace(self, level_noise=np.empty(0), slope_products=np.empty(0))
+
+    def with_noise(self) -> "Window":
+        if self.level_noise.size:
+            return self
+        *_, level_noise, slope_products = _statistics(self.clouds, self.means, self.probes)
+        return replace(self, level_noise=level_noise, slope_products=slope_products)
 
     @property
     def n_points(self) -> int:
@@ -137,6 +129,29 @@ class Window:
         for length, equal in groupby(chunks, lambda item: item[1].stop - item[1].start):
             group = list(equal)
             yield from (group[part] for part in slices(len(group), max(points // length, 1)))
+
+
+def _statistics(clouds: Sequence[Array], means: Array, probes: Probes) -> tuple[Array, Array, Array, Array]:
+    """The probes' means, then a window's `mean_slopes`, `level_noise` and `slope_products`."""
+    n, size, counts = probes.n_states, probes.size, np.array([len(cloud) for cloud in clouds])
+    first, second, slopes_second = (
+        np.zeros((len(clouds), *shape)) for shape in ((2, size), *[(size, size)] * 2)
+    )
+    for k, cloud in enumerate(clouds):
+        for chunk in slices(len(cloud), _CHUNK):
+            values, slopes = probes.values_and_slopes(_deviations(cloud[chunk], means[k], len(cloud)))
+            first[k] += values.sum(1), slopes.sum(1)
+            second[k] += values @ values.T
+            slopes_second[k] += slopes @ slopes.T
+    levels, mean_slopes = (first / counts[:, None, None]).swapaxes(0, 1)
+    slope_products = slopes_second / counts[:, None, None] - _outer(mean_slopes)
+    mean_slopes[:, :n], slope_products[:, :n, :n] = 0, 1
+    covariances = second / counts[:, None, None] - _outer(levels)
+    # Centring on the sample's own mean takes the linear part out of every other probe's noise.
+    centring = np.tile(np.eye(size), (len(clouds), 1, 1))
+    centring[:, :, :n] -= mean_slopes[:, :, None] * (probes.directions @ np.linalg.inv(probes.directions[:n]))
+    level_noise = _pooled(centring @ covariances @ centring.mT, counts)
+    return levels, mean_slopes, level_noise, _pooled(slope_products, counts)
 
 
 def _deviations(individuals: Array, mean: Array, count: int) -> Array:
