@@ -47,6 +47,11 @@ class Menus:
             ),
         ]
 
+    def parabolic(self, choices: Sequence[Choice]) -> list[Menu]:
+        """Variances that may grow with each input or its square, which a few far points cannot bend."""
+        terms = [Monomial(term.inputs * degree) for term in self._linear() for degree in (1, 2)]
+        return [self._offer(c.menu, terms) if c.menu.pattern.trace() else c.menu for c in choices]
+
     def fixed(self, rates: Array) -> list[Menu]:
         """One kernel with the pinned length scales, beside the affine terms."""
         kernel = (self._covering(rates, _MOST_CENTRES),) if rates.any() else ()
@@ -143,10 +148,11 @@ class Menus:
         rates = np.zeros(self.domain.size)
         rates[inputs] = 1.5 / len(inputs) ** 0.5
         for term, prior in choice.priors.items() if choice else ():
-            if len(term.inputs) == 1 and not isinstance(term, Monomial) and rates[i := term.inputs[0]]:
-                detail = term.frequency / 1.5 if isinstance(term, Wave) else np.max(prior.rates)
-                rates[i] = np.clip(0.7 * detail, rates[i], _SHORTEST_FIRST_RATE)
-        return rates
+            if isinstance(term, Wave) and rates[TIME]:
+                rates[TIME] = max(rates[TIME], term.frequency / 2)
+            elif len(term.inputs) == 1 and prior.rates is not None:
+                rates = np.maximum(rates, 0.7 * prior.rates * (rates > 0))
+        return np.minimum(rates, _SHORTEST_FIRST_RATE)
 
     def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> Bumps:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""

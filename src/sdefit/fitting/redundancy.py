@@ -35,7 +35,8 @@ class Redundancy:
         x = np.vstack([cloud[:: 1 + len(cloud) // 50] for run in runs for cloud in run.samples])
         if len(x) < 3 * x.shape[1]:
             return None
-        centred, kept = x - x.mean(0), []
+        centred = x - x.mean(0)
+        kept: list[int] = []
         for i, column in enumerate(centred.T):
             left = column - centred[:, kept] @ np.linalg.lstsq(centred[:, kept], column)[0]
             if np.abs(left).max() > _EXACT * column.std() + 1e-13 * np.abs(x[:, i]).max():

@@ -68,6 +68,13 @@ class Search:
 
     def _choose_inputs(self, outcome: Outcome) -> Outcome:
         announce("choosing the inputs")
+        if not self.rows.couples_outputs:  # with equal weights, flexible terms would fit the noisiest places
+            for _ in range(3):
+                outcome = self.rounds.refit(
+                    outcome, self.menus.parabolic(outcome.choices[self.n :]), Effort.GLANCE
+                )
+                if not outcome.model.diffusion_field.inputs.any():
+                    break
         self._waves = [w * float(self.domain.scale[TIME]) for w in self.rows.frequencies(outcome.model)]
         for effort in (Effort.GLANCE, Effort.SAMPLE):
             outcome = self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), effort)
@@ -134,10 +141,10 @@ def _best_forecaster(outcome: Outcome, earlier: list[Outcome], forecasts: list[F
     def error(candidate: Outcome) -> float:
         return float(np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts))))
 
-    if (own := error(outcome)) < np.mean([forecast.floor for forecast in forecasts]):
+    if (own := error(outcome)) < 0.7 * np.mean([forecast.floor for forecast in forecasts]):
         return outcome
     errors = [error(candidate) for candidate in earlier]
-    return earlier[int(np.argmin(errors))] if min(errors) < 0.85 * own else outcome
+    return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
 
 
 def _with_drift(model: LearnedSDE, drift: Field) -> LearnedSDE:

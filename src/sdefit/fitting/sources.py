@@ -26,7 +26,10 @@ def rows_from(
     executor: Executor | None,
     device: Device,
 ) -> Rows:
-    paths = [*(run for run in experiments if run.tracked and method != "weak"), *shards]
+    paths: list[Experiment | Shard] = [
+        *(run for run in experiments if run.tracked and method != "weak"),
+        *shards,
+    ]
     snapshots = [run for run in experiments if not run.tracked or method == "weak"]
     if snapshots and method == "transition":
         raise ValueError('method="transition" needs tracked paths, and some runs are snapshots; use "auto"')

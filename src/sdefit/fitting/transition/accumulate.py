@@ -15,7 +15,7 @@ import numpy as np
 from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout, Output
-from sdefit.fitting.transition.noise import Residuals, StepNoise
+from sdefit.fitting.transition.noise import DIFFUSION_FLOOR, DRIFT_FLOOR, Residuals, StepNoise
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.parallel import block_slices, check_cancelled, slices
 from sdefit.model.learned import LearnedSDE
@@ -50,8 +50,6 @@ class Accumulator:
             leader = self._leaders[k]
             shared, own = sums.grams[leader], np.searchsorted(self._columns[leader], output.columns)
             precision = self._precision(output)
-            if not output.is_drift:  # products of residuals can have heavier tails than a Gaussian's
-                precision /= max(1.0, precision * sums.scatter[k] / sums.count)
             systems.append(
                 NormalEquations(precision * shared[np.ix_(own, own)], precision * moment[own], sums.count)
             )
@@ -90,7 +88,8 @@ class Accumulator:
 
     def entry_precisions(self, pattern: Array) -> Array:
         """For an output of the diffusion, the information in each entry of the upper triangle."""
-        variances = np.outer(self.levels, self.levels) * (1 + np.eye(len(pattern)))
+        spreads = self.levels * np.sqrt(self.noise.tails)
+        variances = np.outer(spreads, spreads) * (1 + np.eye(len(pattern)))
         return np.asarray(np.triu(pattern**2) / variances)
 
     def _precision(self, output: Output) -> float:
@@ -121,7 +120,6 @@ class Accumulator:
         return Sums(
             {j: to_numpy(gram) for j, gram in grams.items()},
             [to_numpy(moments[j])[:, members[j].index(k)] for k, j in enumerate(self._leaders)],
-            {k: float(xp.sum(weight * error * error)) for k, (weight, _, error) in enumerate(rows)},
             targets.count,
         )
 
@@ -132,12 +130,11 @@ class Sums:
 
     grams: dict[int, Any]
     moments: list[Any]
-    scatter: dict[int, float]
     count: int
 
     @classmethod
     def none(cls) -> "Sums":
-        return cls({}, [], {}, 0)
+        return cls({}, [], 0)
 
     def __add__(self, other: "Sums") -> "Sums":
         if not (self.count and other.count):
@@ -145,13 +142,12 @@ class Sums:
         return Sums(
             {k: gram + other.grams[k] for k, gram in self.grams.items()},
             [mine + theirs for mine, theirs in zip(self.moments, other.moments, strict=True)],
-            {k: value + other.scatter[k] for k, value in self.scatter.items()},
             self.count + other.count,
         )
 
 
 class _Targets:
-    """For one chunk of steps: each output's relative weights, targets, and the pilot's errors."""
+    """For one chunk of steps: each output's relative weights and targets."""
 
     def __init__(self, job: Accumulator, residuals: Residuals) -> None:
         self.job, self.residuals, self.steps = job, residuals, residuals.steps
@@ -161,36 +157,31 @@ class _Targets:
         if job.noise.sensor.any():  # a first step has no earlier state to serve as its instrument
             self.trust = self.trust * self.xp.astype(self.steps.has_previous, self.trust.dtype)
 
-    def of(self, output: Output) -> tuple[Any, Any, Any]:
+    def of(self, output: Output) -> tuple[Any, Any]:
         if output.is_drift:
             return self._drift(int(output.pattern.argmax()))
         precisions = self.job.entry_precisions(output.pattern)
-        weight = target = error = 0.0
+        weight = target = 0.0
         for i, j in np.argwhere(precisions).tolist():
-            share, entry = (
-                float(precisions[i, j] / precisions.sum()) * self.trust,
-                float(output.pattern[i, j]),
-            )
+            share = float(precisions[i, j] / precisions.sum()) * self.trust
             if not self.job.uniform:
                 share = share / (self._spread(i) * self._spread(j))
-            fitted, miss = self._diffusion(i, j)
-            weight, target, error = (
+            weight, target = (
                 weight + share,
-                target + share * (fitted + miss) / entry,
-                error + share * miss / entry,
+                target + share * self._diffusion(i, j) / float(output.pattern[i, j]),
             )
-        return weight, target / (weight + 1e-300), error / (weight + 1e-300)
+        return weight, target / (weight + 1e-300)
 
-    def _drift(self, i: int) -> tuple[Any, Any, Any]:
+    def _drift(self, i: int) -> tuple[Any, Any]:
         noise, weight = self.job.noise, self.trust * self.durations
         if not self.job.uniform:
             sensor = noise.sensor_share * 2 * float(noise.sensor[i] / noise.diffusion[i]) / self.durations
-            weight = weight / (noise.relative(i, self._variances) + sensor)
+            weight = weight / (noise.relative(i, self._variances, DRIFT_FLOOR) + sensor)
         miss = self.residuals.current[i, :] / self.durations
-        return weight, self._drift_at_instruments[i, :] + miss, miss
+        return weight, self._drift_at_instruments[i, :] + miss
 
-    def _diffusion(self, i: int, j: int) -> tuple[Any, Any]:
-        """The pilot's entry at the instruments, and its error on the step."""
+    def _diffusion(self, i: int, j: int) -> Any:
+        """The pilot's entry at the instruments, plus its error on the step."""
         residual, sensor = self.residuals.current, float(self.job.noise.sensor[i])
         product = residual[i, :] * residual[j, :]
         if i == j and sensor and self.job.sensor_is_known:
@@ -199,7 +190,7 @@ class _Targets:
             product = product + 2 * residual[i, :] * self.residuals.previous[i, :]
         fitted, on_step = (_entry(a, i, j) for a in (self._a_at_instruments, self._a_on_step))
         leak = float(self._leak[i, j]) * self.durations * self.durations
-        return fitted, product / self.durations - on_step - leak
+        return fitted + product / self.durations - on_step - leak
 
     @cached_property
     def _leak(self) -> Array:
@@ -212,7 +203,7 @@ class _Targets:
     def _spread(self, i: int) -> Any:
         """State `i`'s squared residual here, as a multiple of its level."""
         noise = self.job.noise
-        local = float(noise.diffusion[i]) * (noise.relative(i, self._variances) - 1)
+        local = float(noise.diffusion[i]) * (noise.relative(i, self._variances, DIFFUSION_FLOOR) - 1)
         sensor = 2 * float(noise.sensor[i]) * (1 / self.durations - 1 / self.job.pace.typical)
         return 1 + (local + sensor) / float(self.job.levels[i])
 

@@ -26,9 +26,10 @@ class FreeRuns:
     start: Array
     end: Array
     live: Array
+    bar: float  # the share of a linear drift's squared error that a flexible one must get below
 
     @classmethod
-    def along(cls, steps: Steps, trusted: Array) -> "FreeRuns":
+    def along(cls, steps: Steps, trusted: Array, bar: float) -> "FreeRuns":
         """Cut steps that are in path order into runs, also at each step that is not `trusted`."""
         kept = np.flatnonzero(trusted)
         begins = np.append(True, (np.diff(kept) > 1) | (steps.places[kept[1:]] == 0))
@@ -38,7 +39,7 @@ class FreeRuns:
         table = np.tile(kept[place == 0], (place.max() + 1, 1))
         live = np.zeros(table.shape, bool)
         table[place, run], live[place, run] = kept, True
-        return cls(steps.start[:, table].swapaxes(0, 1), steps.end[:, table].swapaxes(0, 1), live)
+        return cls(steps.start[:, table].swapaxes(0, 1), steps.end[:, table].swapaxes(0, 1), live, bar)
 
     def prefers(self, flexible: Field, linear: Field) -> bool:
         """Whether the flexible drift forecasts clearly better. It has the advantage of having seen the runs."""
@@ -46,7 +47,7 @@ class FreeRuns:
         ours, theirs = (np.cumsum(self._errors(drift).sum(1)) / counts for drift in (flexible, linear))
         # Where noise or chaos wipes out the start, the mean is the best guess and even the truth looks poor.
         forgets = theirs[-1] > 0.4 * linear.features.domain.n_states or (ours < 0.05 * theirs)[9:].any()
-        return bool(ours[-1] < (3 if forgets else 0.6) * theirs[-1])
+        return bool(ours[-1] < (3 if forgets else self.bar) * theirs[-1])
 
     def tuned(self, linear: Field) -> Field:
         """The linear drift with the least free-run error, if runs that were left out confirm the gain."""
@@ -75,7 +76,7 @@ class FreeRuns:
                     total += share / 6 * slope
                 x = x + h * total
                 errors[k] = (((x - end[domain.states]) / domain.scale[domain.states, None]) ** 2).sum(0)
-        return np.nan_to_num(errors, nan=np.inf, posinf=np.inf).clip(max=1e100) * self.live
+        return np.asarray(np.fmin(errors, 1e100) * self.live)
 
     def _descend(self, linear: Field, uses: Array) -> Array:
         """Damped Gauss-Newton steps on the nonzero weights, for each subset of the runs in `uses` at once."""

@@ -1,6 +1,6 @@
 """What a pilot model's residuals say about the noise in steps: diffusion, sensor noise, memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,9 @@ from sdefit.model.roots import diagonal_of
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.01
 _SHORT_SCALE = 0.25  # a length scale that few features are below, in standard deviations
-_WEIGHT_FLOOR = 0.05  # of the mean diffusion, so that no row is trusted without limit
+# Shares of the mean diffusion below which no row's noise is believed. The diffusion's own rows are
+# weighted by its square, so one dip in the pilot would otherwise decide the next fit.
+DRIFT_FLOOR, DIFFUSION_FLOOR = 0.05, 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,7 @@ class StepNoise:
     sensor : variance of the measurement noise
     sensor_share : how much of it is left in a sum over steps
     memory : the factor by which correlation between steps lessens their information
+    tails : the factor by which squared residuals scatter more than a Gaussian's
     control_response : (d, n), how a closed loop passes the last measurement on to the control
     pilot_mean : mean of the pilot's own diagonal, which turns it into relative weights
     """
@@ -85,6 +88,7 @@ class StepNoise:
     sensor: Array
     sensor_share: float
     memory: Array
+    tails: Array
     control_response: Array
     pilot_mean: Array
 
@@ -108,7 +112,19 @@ class StepNoise:
         # Measurement noise cancels between neighbouring steps, as far as their features are alike.
         change = ((steps.start - steps.before) / pilot.domain.scale[:, None]) ** 2 @ paired
         share = min(1.0, float(change.sum() / max(paired.sum(), 1e-300)) / (2 * _SHORT_SCALE**2))
-        return cls(diffusion + least, sensor, share, memory, response, mean)
+        noise = cls(diffusion + least, sensor, share, memory, np.ones_like(sensor), response, mean)
+        return replace(noise, tails=noise._tails(residuals))
+
+    def _tails(self, residuals: Residuals) -> Array:
+        steps, now = residuals.steps, residuals.current
+        diagonal = diagonal_of(residuals.pilot.diffusion_at(steps.start))
+        local = np.stack(
+            [level * self.relative(i, diagonal, DIFFUSION_FLOOR) for i, level in enumerate(self.diffusion)]
+        )
+        squares = now**2 + 2 * (self.sensor > 0)[:, None] * now * residuals.previous
+        ratios = squares / (local * steps.durations + 2 * self.sensor[:, None])
+        mean, square = (np.average(ratios**power, axis=1, weights=residuals.trust) for power in (1, 2))
+        return np.asarray(np.maximum((square - mean**2) / (2 * np.maximum(mean, 1) ** 2), 1))
 
     def instruments(self, residuals: Residuals) -> Any:
         """Inputs that are close to each step's start, yet free of the noise in its measurement."""
@@ -124,10 +140,10 @@ class StepNoise:
         u = steps.start[domain.controls, :] - xp.asarray(self.control_response) @ residuals.surprise
         return stack_inputs(steps.start[TIME, :], x, u)
 
-    def relative(self, state: int, pilot_diagonal: Any) -> Any:
+    def relative(self, state: int, pilot_diagonal: Any, floor: float) -> Any:
         """The local diffusion of one state as a multiple of its mean."""
         local = pilot_diagonal[state, :] / float(self.pilot_mean[state] + 1e-300)
-        return (local + _WEIGHT_FLOOR) / (1 + _WEIGHT_FLOOR)
+        return (local + floor) / (1 + floor)
 
 
 def _sensor_variances(residuals: Residuals, paired: Array) -> Array:

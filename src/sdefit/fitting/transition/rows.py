@@ -51,7 +51,7 @@ class TransitionRows:
         self._glance = self._sample[:_GLANCE_STEPS]
         self._pace = Pace.of(self._glance)
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
-        self.sensor_noise, self._false_sensor = np.zeros(len(self.names.state)), False
+        self.sensor_noise, self._doubted = np.zeros(len(self.names.state)), False
         trust = self._pace.trust(self._glance.durations)
         moves = (self._glance.end - self._glance.start)[1 : 1 + len(self.names.state)]
         self._roughness = moves**2 @ trust / (self._glance.durations @ trust)
@@ -98,26 +98,24 @@ class TransitionRows:
             return False
         residuals = Residuals(self._excerpt, pilot, self._pace)
         if withdraw := contradicts_a_sensor(self._excerpt, residuals.current * residuals.trust):
-            self._pinned_sensor, self._false_sensor = np.zeros_like(self.sensor_noise), True
+            self._pinned_sensor, self._doubted = np.zeros_like(self.sensor_noise), True
         return withdraw
 
     def time_is_a_proxy(self, pilot: LearnedSDE) -> bool:
-        """Whether a weak dependence on time is more likely a hidden state's trace, which will not recur."""
-        if not (pilot.drift_field.inputs[:, TIME].any() or pilot.diffusion_field.inputs[:, TIME].any()):
-            return False
+        """Whether a weak dependence on time would be a hidden state's trace, which will not recur."""
         noise, elsewhen = self._noise(pilot, self._glance), pilot.support.copy()
         elsewhen[TIME] = np.roll(elsewhen[TIME], 1)
         effect = np.mean((pilot.drift_field(pilot.support) - pilot.drift_field(elsewhen)) ** 2, axis=1) / 2
-        return bool(
-            noise.memory.max() >= _HIDDEN_STATE
-            and (effect * self._pace.typical < 0.3 * noise.diffusion).all()
-        )
+        self._doubted |= bool(noise.memory.max() >= _HIDDEN_STATE)
+        return self._doubted and bool((effect * self._pace.typical < 0.3 * noise.diffusion).all())
 
     def free_runs_if_in_doubt(self, model: LearnedSDE) -> FreeRuns | None:
-        """Stretches to forecast, if the model's residuals suggest a hidden state."""
-        if self._noise(model, self._glance).memory.max() < _HIDDEN_STATE:
+        """Stretches to forecast, if the residuals suggest a hidden state, or did before the last terms."""
+        persists = self._noise(model, self._glance).memory.max() >= _HIDDEN_STATE
+        if not (persists or (self._doubted and self.count == len(self._excerpt))):
             return None
-        return FreeRuns.along(self._excerpt, self._pace.trust(self._excerpt.durations) > 0.5)
+        trusted = self._pace.trust(self._excerpt.durations) > 0.5
+        return FreeRuns.along(self._excerpt, trusted, bar=0.6 if persists else 1.25)
 
     def _noise(self, pilot: LearnedSDE, steps: Steps) -> StepNoise:
         at_random, in_order = (Residuals(some, pilot, self._pace) for some in (steps, self._excerpt))
