@@ -254,4 +254,4 @@ def _find_jumps(series: Callable[[Array], Array], times: Array) -> Array:
         smooth = np.maximum(early, late) < 0.6 * change
         after = np.where(smooth[:, None], before, after)
     jumps = _snap(right, times, 1e-9 * float(times[-1] - times[0]))
-    return jumps[(jumps > times[0]) & (jumps < times[-1])]
+    return np.asarray(jumps[(jumps > times[0]) & (jumps < times[-1])])
