@@ -23,7 +23,7 @@ from sdefit.kernels.radial import KERNELS
 from sdefit.model.field import Field
 
 CONTROLS, TIMES = 4, 34
-SIZES = {"small": (50, 1000), "large": (1000, 20_000)}  # paths under each control, and paths to simulate
+SIZES = {"small": (100, 1000), "large": (1000, 20_000)}  # paths under each control, and paths to simulate
 
 
 def write_table(runs, file):

@@ -7,6 +7,7 @@ on; the drift error is relative, along true paths. Ratios are to sdefit's figure
 
 import argparse
 import time
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,7 +50,7 @@ PROBLEMS = {
     "dubins": Problem(systems.DUBINS, False, True, published=(0.01, 1e-6, 4.64, 0.01, 1e-6, 1)),
     "fes": Problem(systems.FES, False, True, False, published=(0.215, 1e-3, 4.64, 0.1, 1e-6, 1)),
     "controlled-dubins": Problem(
-        replace(systems.CONTROLLED_DUBINS, n_paths=500), False, published=(0.01, 1e-6, 4.64, 0.005, 1e-7, 10)
+        replace(systems.CONTROLLED_DUBINS, n_paths=300), False, published=(0.01, 1e-6, 4.64, 0.005, 1e-7, 10)
     ),
 }
 
@@ -71,6 +72,7 @@ def errors(model, system):
 
 
 def contend(tool, problem, runs):
+    warnings.simplefilter("ignore")  # the peers' would land inside the table
     fit = CONTENDERS[tool]()
     yield "ready"
     start = time.perf_counter()
@@ -103,7 +105,7 @@ def main():
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     parser.add_argument("--tools", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--size", type=float, default=1, help="a factor on the number of paths")
-    parser.add_argument("--limit", type=float, default=40, help="seconds for one fit")
+    parser.add_argument("--limit", type=float, default=45, help="seconds for one fit")
     options = parser.parse_args()
     measures = [
         "law error",

@@ -85,8 +85,9 @@ class WeakRows:
     def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
         if layout.size > MAX_COUPLED_UNKNOWNS:
             raise ValueError(
-                f"this fit to snapshots has {layout.size:,} unknowns, and the limit is {MAX_COUPLED_UNKNOWNS:,}, "
-                'since memory grows with their square; pass diffusion="constant", or a smaller centres='
+                f"this fit to snapshots has {layout.size:,} unknowns, and the limit is "
+                f"{MAX_COUPLED_UNKNOWNS:,}, since memory grows with their square; "
+                'pass diffusion="constant", or a smaller centres='
             )
         probe = self._within(Effort.GLANCE)
         residuals = list(map_blocks(partial(_residuals, pilot, self._device), probe))
