@@ -169,7 +169,8 @@ class SDE:
         x0, times, control, n_paths : as for `simulate`
         of : "individual", "mean", or a function `states (P, n) -> number or array`
             What the interval is for: the state of one individual, the mean of the population, or any
-            other statistic of it, whose shape then takes the place of n.
+            other statistic of it, whose shape then takes the place of n. For a fit to snapshots, those
+            of a statistic are too narrow, since they leave out its bias; see docs/uncertainty.md.
         """
         statistic, generator = as_statistic(of), np.random.default_rng(rng)
         check_level(level)
