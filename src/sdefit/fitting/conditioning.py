@@ -40,6 +40,13 @@ class Conditioning:
         gram = self._equations.gram[span, span] - explained.T @ explained
         return gram, self._equations.moment[span] - self._signal @ explained
 
+    @cached_property
+    def remaining(self) -> NormalEquations:
+        """The equations of all the unknowns, given the kept terms."""
+        if not self._signal.size:
+            return self._equations
+        return NormalEquations(*self.of_span(slice(None), ignoring=None), self._equations.count)
+
     def of_each(self, columns: Array) -> tuple[Array, Array]:
         """The same for single unknowns, each on its own; zero where rounding is all that is left."""
         explained, own = self._inverse @ self._couplings[:, columns], self._equations.gram[columns, columns]

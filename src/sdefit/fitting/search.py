@@ -43,7 +43,7 @@ class Search:
         if self.settings.ridge is not None:
             return self._one_kernel(outcome, outcome.finest_rates)
         if isinstance(self.rows, WeakRows) and not outcome.is_affine:
-            return _best_forecaster(outcome, history, self.rows.forecasts())
+            return _best_forecaster(outcome, history, self.rows.forecasts(), self.rows.count < 400_000)
         if isinstance(self.rows, TransitionRows) and (runs := self.rows.free_runs_if_in_doubt(outcome.model)):
             return self._linear_if_safer(outcome, runs)
         return outcome
@@ -135,13 +135,16 @@ class Search:
         return replace(linear, model=_with_drift(linear.model, tuned))
 
 
-def _best_forecaster(outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast]) -> Outcome:
+def _best_forecaster(
+    outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast], cheap: bool
+) -> Outcome:
     """Rows hold only where the data is, so a model can fit them and still send paths astray."""
 
     def error(candidate: Outcome) -> float:
         return float(np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts))))
 
-    if (own := error(outcome)) < 0.7 * np.mean([forecast.floor for forecast in forecasts]):
+    close_enough = np.mean([forecast.floor for forecast in forecasts]) * (0.7 if cheap else 1)
+    if (own := error(outcome)) < close_enough:
         return outcome
     errors = [error(candidate) for candidate in earlier]
     return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome

@@ -26,7 +26,7 @@ from sdefit.kernels.domain import TIME
 
 _LARGEST_SIZE = 20.0  # of a term's weights, relative to the output's typical size
 _MOST_MOVES = 60
-_FEW_MONOMIALS = 12  # for each output
+_MOST_TERMS = 14  # for each output
 _WORTH_RETUNING = 0.5
 
 
@@ -55,14 +55,16 @@ def price(term: Term, menu: Menu) -> float:
     """The log-likelihood that a term must earn, which keeps chance from choosing it."""
     if term in menu.required:
         return 0.0
-    base = (2.0, 2.0, 3.5, 4.0)[len(term.inputs)] if isinstance(term, Monomial) else 6.0
-    if isinstance(term, Monomial) and sum(i > len(menu.pattern) for i in term.inputs) > 1:
-        base += 3.0  # new controls often pass the old ones' range, where a chance power goes far wrong
-    if isinstance(term, Wave):
-        base += 5.0  # its frequency was picked from thousands
-    if not menu.is_drift and term.inputs:
-        base += 8.0  # squared noise has long tails, which a Gaussian likelihood takes for signal
-    return base + 4.0 * (TIME in term.inputs) + 2.0 * (not menu.is_drift and not term.inputs)
+    if isinstance(term, Monomial):
+        # There are few powers of one input to choose from, and many products of several.
+        base = 1.0 + len(term.inputs) if len(set(term.inputs)) > 1 else 2.0
+        if sum(i > len(menu.pattern) for i in term.inputs) > 1:
+            base += 4.0  # new controls often pass the old ones' range, where a chance power goes far wrong
+    else:
+        base = 11.0 if isinstance(term, Wave) else 7.0  # the data picked its frequency or its scales too
+    if not menu.is_drift:  # squared noise has long tails, which a Gaussian likelihood takes for signal
+        base += 8.0 if term.inputs else 2.0
+    return base + 4.0 * (TIME in term.inputs)
 
 
 def select(
@@ -83,21 +85,24 @@ def select(
             span, start = slice(start, start + term.size), start + term.size
             hint = next((prior for old, prior in before.items() if _alike(old, term)), None)
             slots.append(_Slot(output, term, span, price(term, menu), size, term in menu.required, hint))
+    required = [slot for slot in slots if slot.required]
     optional = [slot for slot in slots if not slot.required]
     simple = [slot for slot in optional if not is_joint(slot.term)]
 
     # A greedy search keeps what it meets first, so it sets out from the last choice and from scratch.
-    fresh, resumed = (_Search(equations, [slot for slot in slots if slot.required], ridge) for _ in range(2))
-    fresh.grow([slot for slot in simple if isinstance(slot.term, Monomial)])
-    if len(fresh.priors) > _FEW_MONOMIALS * len(menus):  # a long polynomial stands in for something else
-        fresh = _Search(equations, [slot for slot in slots if slot.required], ridge)
-    fresh.grow(simple)
+    resumed, fresh = (_Search(equations, required, ridge) for _ in range(2))
     resumed.resume([slot for slot in optional if slot.hint is not None])
     resumed.grow(simple)
+    # A long sum of simple terms stands in for something else, and is slow to build.
+    most = len(resumed.priors) + 4 if resumed.joint else _MOST_TERMS * len(menus)
+    fresh.grow([slot for slot in simple if isinstance(slot.term, Monomial)], most)
+    if len(fresh.priors) >= most:
+        fresh = _Search(equations, required, ridge)
+    fresh.grow(simple, most)
+    if resumed.joint and len(fresh.priors) < most:
+        fresh.try_kernels(simple, simple)
     best = resumed if resumed.evidence > fresh.evidence + 1e-3 else fresh
-    for slot in optional:
-        if isinstance(slot.term, Bumps):
-            best.try_instead(slot, simple)
+    best.try_kernels(optional, simple)
     kept = [slot for slot in slots if slot in best.priors]
     choices = [
         Choice(menu, {slot.term: best.priors[slot] for slot in kept if slot.output == output})
@@ -133,6 +138,7 @@ class _Slot:
 class _Search:
     def __init__(self, equations: NormalEquations, required: list[_Slot], ridge: float | None) -> None:
         self.equations, self.ridge = equations, ridge
+        self.joint: dict[_Slot, Prior] = {}
         self._set(
             {
                 s: Prior(np.full((1, 1), s.largest**0.5), s.largest, np.inf)
@@ -146,19 +152,19 @@ class _Search:
 
     @property
     def evidence(self) -> float:
-        return self._given.evidence - sum(slot.price for slot in self.priors)
+        return self._given_joint.evidence + self._given.evidence - sum(slot.price for slot in self.priors)
 
     def resume(self, slots: Sequence[_Slot]) -> None:
         self._set(self.priors | {slot: carried_over(slot.term, slot.hint) for slot in slots if slot.hint})
         for slot in sorted(slots, key=lambda slot: not is_joint(slot.term)):
             self._reconsider(slot)
 
-    def grow(self, offered: Sequence[_Slot]) -> None:
+    def grow(self, offered: Sequence[_Slot], most: float = np.inf) -> None:
         """Add the best of `offered`, and retune or drop the rest, until nothing pays its price."""
         promising = offered
         for _ in range(_MOST_MOVES):
             profits = self._profits([slot for slot in promising if slot not in self.priors])
-            if not profits and promising is offered:
+            if (not profits and promising is offered) or len(self.priors) >= most:
                 break
             leaders = {slot.output: slot for slot in reversed(profits)}
             top = max(profits.values(), default=0)
@@ -173,7 +179,12 @@ class _Search:
                 [slot for slot in offered if slot.term.size == 1 or slot in profits] if profits else offered
             )
 
-    def try_instead(self, slot: _Slot, simple: Sequence[_Slot]) -> None:
+    def try_kernels(self, offered: Sequence[_Slot], simple: Sequence[_Slot]) -> None:
+        for slot in offered:
+            if isinstance(slot.term, Bumps):
+                self._try_instead(slot, simple)
+
+    def _try_instead(self, slot: _Slot, simple: Sequence[_Slot]) -> None:
         """Offer a kernel in place of the terms that it could stand for, then in place of all the others."""
         inputs, joint = set(slot.term.inputs), is_joint(slot.term)
         others = [s for s in self.priors if s.output == slot.output and s is not slot and not s.required]
@@ -186,7 +197,8 @@ class _Search:
             alike = []
         if alike:
             self._swap(slot, alike, simple)
-        if not joint and len(bent) > len(alike):  # along one path, time and each state can mimic one another
+        # Along one path, time and each state can mimic one another.
+        if not joint and len(bent) > len(alike) and not any(s in self.joint for s in bent):
             self._swap(slot, others, simple)
 
     def _swap(self, slot: _Slot, rivals: list[_Slot], simple: Sequence[_Slot]) -> None:
@@ -224,7 +236,9 @@ class _Search:
 
     def _best(self, slot: _Slot) -> tuple[Prior, float]:
         """The best prior given the other kept terms, and the gain of the present one."""
-        gram, moment = self._given.of_span(slot.span, ignoring=slot)
+        others = {other: prior for other, prior in self.priors.items() if other is not slot}
+        given = _conditioning(self.equations, others) if slot in self.joint else self._given
+        gram, moment = given.of_span(slot.span, ignoring=slot)
         present = self.priors.get(slot)
         if slot.required and self.ridge is not None:
             prior = fixed_shape(gram, moment, np.array([slot.size**2 / (self.ridge * self.equations.count)]))
@@ -237,9 +251,22 @@ class _Search:
         return prior, gain_of(present.factor, gram, moment)
 
     def _set(self, priors: dict[_Slot, Prior]) -> None:
-        self.priors = priors
+        joint = {slot: prior for slot, prior in priors.items() if is_joint(slot.term)}
+        if joint != self.joint:
+            self.__dict__.pop("_given_joint", None)
+        self.priors, self.joint = priors, joint
         self.__dict__.pop("_given", None)
 
     @cached_property
+    def _given_joint(self) -> Conditioning:
+        """Joint kernels are large and seldom change, so they are taken out first."""
+        return _conditioning(self.equations, self.joint)
+
+    @cached_property
     def _given(self) -> Conditioning:
-        return Conditioning(self.equations, {s: (s.span, prior.factor) for s, prior in self.priors.items()})
+        simple = {slot: prior for slot, prior in self.priors.items() if slot not in self.joint}
+        return _conditioning(self._given_joint.remaining, simple)
+
+
+def _conditioning(equations: NormalEquations, priors: dict[_Slot, Prior]) -> Conditioning:
+    return Conditioning(equations, {slot: (slot.span, prior.factor) for slot, prior in priors.items()})

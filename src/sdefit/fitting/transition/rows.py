@@ -26,6 +26,7 @@ from sdefit.progress import announce
 
 _GLANCE_STEPS = 24_000
 _SAMPLE_WORK = 6 * 10**9
+_NOISE_WORK, _FEWEST_FOR_NOISE = 4 * 10**6, 8000
 _HIDDEN_STATE = 1.5  # the memory factor from which the Markov property is in doubt
 
 
@@ -118,7 +119,8 @@ class TransitionRows:
         return FreeRuns.along(self._excerpt, trusted, bar=0.6 if persists else 1.25)
 
     def _noise(self, pilot: LearnedSDE, steps: Steps) -> StepNoise:
-        at_random, in_order = (Residuals(some, pilot, self._pace) for some in (steps, self._excerpt))
+        most = max(_NOISE_WORK // pilot.drift_field.features.size, _FEWEST_FOR_NOISE)
+        at_random, in_order = (Residuals(some[:most], pilot, self._pace) for some in (steps, self._excerpt))
         return StepNoise.measure(at_random, in_order, self._pinned_sensor)
 
 
