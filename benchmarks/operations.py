@@ -116,6 +116,8 @@ def column(n, size, limit):
                     cells.append(cell)
             except Unfinished as why:
                 cells.append(str(why))
+                if f"{names[len(cells) - 1]}, hard" in names:  # it comes next, and starts with the same fit
+                    cells.append("not tried")
     return dict(zip(names, cells, strict=True))
 
 
