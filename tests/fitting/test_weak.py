@@ -147,3 +147,17 @@ def test_what_the_weak_form_cannot_use_is_refused():
         sdefit.fit(run, method="weak")
     with pytest.raises(ValueError, match="needs tracked paths"):
         sdefit.fit(snapshots(times, ou_record(8, 1, paths=5)), method="transition")
+
+
+def test_a_control_that_jumps_at_every_sparse_snapshot():
+    rng, times, runs = np.random.default_rng(0), 0.5 * np.arange(13), []
+    matrix = np.array([[0, 1], [-2, -0.5]])
+    for seed in range(6):
+        control = Sampled(times, rng.uniform(-2, 2, 12))
+        start = rng.normal(0, 0.5, (1500, 2))
+        paths = fine_paths(
+            lambda t, x, u: x @ matrix.T + u * [0, 1], lambda *_: 0.3, start, times, control.at, seed
+        )
+        runs.append(snapshots(times, paths, control=control))
+    x = rng.normal(size=(50, 2))
+    assert relative_error(sdefit.fit(runs).drift(1.0, x, 0.0), x @ matrix.T) < 0.015

@@ -48,21 +48,26 @@ def as_box(safe_box: tuple[ArrayLike, ArrayLike] | None, n: int) -> tuple[Array,
 
 
 def beyond_data(model: SDE, forecast: Experiment) -> list[str]:
-    """`outside_data`, or else whether the paths combine values in a way that no experiment did."""
+    """`outside_data`, and whether states and controls within their ranges combine as in no experiment."""
     findings = model.outside_data(forecast)
-    if findings or not isinstance(model, LearnedSDE):
+    if not isinstance(model, LearnedSDE):
+        return findings
+    if any(not finding.startswith(f"{model.names.time} leaves") for finding in findings):
         return findings
     used = np.asarray(model.drift_field.inputs.any(0) | model.diffusion_field.inputs.any(0))
     if not used.any():
-        return []
+        return findings
     visited = visited_inputs(forecast).swapaxes(0, 1).reshape(len(used), -1)
     data, points = (model.domain.standardise(z)[used].T for z in (model.support, visited))
     usual = np.quantile(_gaps(data[::2], data[1::2]), 0.99)
     share = np.mean(_gaps(data, points) > max(1.5 * usual, _LEAST_GAP))
     if share <= 0.1:
-        return []
+        return findings
     inputs = ", ".join(name for name, flag in zip(model.names.inputs, used, strict=True) if flag)
-    return [f"{share:.0%} of the time, the paths are at combinations of {inputs} far from any in the data"]
+    return [
+        *findings,
+        f"{share:.0%} of the time, the paths are at combinations of {inputs} far from any in the data",
+    ]
 
 
 def _gaps(data: Array, points: Array) -> Array:

@@ -61,3 +61,9 @@ class Rows(Protocol):
 def extremes_first(z: Array) -> Array:
     """The inputs (D, P), after a copy of the points at which some input is least or greatest."""
     return np.hstack([z[:, z.argmin(1)], z[:, z.argmax(1)], z])
+
+
+def mean_jacobian(pilot: LearnedSDE, step: float) -> Array:
+    """The drift's mean slope in the state, faded out where `step` is too long for a series in it."""
+    slope = pilot.drift_field.slope[:, pilot.domain.states]
+    return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * step / 2) ** 4))

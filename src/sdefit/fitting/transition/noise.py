@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdefit.arrays import Array, namespace
+from sdefit.fitting.rows import mean_jacobian
 from sdefit.fitting.transition.memory import memory_factor
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.domain import TIME, stack_inputs
@@ -47,9 +48,7 @@ class Residuals:
 
     @cached_property
     def jacobian(self) -> Array:
-        """The drift's mean slope in the state, faded out where steps are too long for a series in Δt."""
-        slope = self.pilot.drift_field.slope[:, self.pilot.domain.states]
-        return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * self.pace.typical / 2) ** 4))
+        return mean_jacobian(self.pilot, self.pace.typical)
 
     @cached_property
     def _previous_parts(self) -> tuple[Any, Any]:

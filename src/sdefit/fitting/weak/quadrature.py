@@ -26,6 +26,13 @@ class Quadrature:
     controls: Array | None
     weights: Array
 
+    @property
+    def is_trapezoid(self) -> Array:
+        """Which intervals use their own two snapshots alone."""
+        used = self.weights != 0
+        spans = [np.ptp(self.snapshots[row]) for row in used]
+        return np.array(spans) == 1
+
     @classmethod
     def between(cls, times: Array, control: Control) -> "Quadrature":
         weights = np.zeros((len(times) - 1, len(times)))

@@ -6,6 +6,7 @@ from operator import add
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from sdefit.arrays import Array, Device, namespace
 from sdefit.data.controls import Control
@@ -13,7 +14,7 @@ from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.layout import Layout
-from sdefit.fitting.rows import Effort, extremes_first
+from sdefit.fitting.rows import Effort, extremes_first, mean_jacobian
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
@@ -54,11 +55,11 @@ class WeakRows:
         self._windows = windows = _summarised(shuffled, scale)
         self.count = sum(window.n_points for window in windows)
         speeds = [np.diff(w.means, axis=0) / np.diff(w.times)[:, None] for w in windows]
-        step = np.median(np.concatenate([np.diff(window.times) for window in windows]))
+        self._step = float(np.median(np.concatenate([np.diff(window.times) for window in windows])))
         self._widths = np.mean(
             [1 / np.linalg.norm(w.probes.directions[: len(scale)], axis=0) for w in windows], 0
         )
-        self._speeds = np.sqrt((np.vstack(speeds) ** 2).mean(0)) + 0.1 * self._widths / step
+        self._speeds = np.sqrt((np.vstack(speeds) ** 2).mean(0)) + 0.1 * self._widths / self._step
 
     @property
     def inputs(self) -> Array:
@@ -89,17 +90,16 @@ class WeakRows:
                 f"{MAX_COUPLED_UNKNOWNS:,}, since memory grows with their square; "
                 'pass diffusion="constant", or a smaller centres='
             )
-        probe = self._within(Effort.GLANCE)
-        residuals = list(map_blocks(partial(_residuals, pilot, self._device), probe))
+        probe, jacobian = self._within(Effort.GLANCE), mean_jacobian(pilot, self._step)
+        residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), probe))
         noise = RowNoise.estimate(
             probe,
             residuals,
             diagonal_of(pilot.diffusion_at(pilot.support)).mean(1),
             rough=effort is Effort.GLANCE,
         )
-        self.noise = noise
         executor = self._executor if effort is Effort.ALL else None
-        job = partial(_equations, layout, noise, self._device)
+        job = partial(_equations, layout, noise, jacobian, self._device)
         return [reduce(add, map_blocks(job, self._within(effort), executor))]
 
     def forecasts(self) -> list[Forecast]:
@@ -149,11 +149,32 @@ def _loadings(window: Window, pattern: Array) -> Array:
     return np.asarray(along if pattern.ndim == 1 else (along * directions).sum(1) / 2)
 
 
-def _equations(layout: Layout, noise: RowNoise, device: Device, window: Window) -> NormalEquations:
+def _targets(window: Window, jacobian: Array) -> Array:
+    """The probes' changes, plus what the trapezoid rule would add to those of a linear system.
+
+    A mean or a covariance that obeys `y′ = K y + c` is off by `Δt² K² Δy / 12`.
+    """
+    probes, n = window.probes, len(jacobian)
+    whitening = probes.directions[:n]
+    slope = whitening @ jacobian @ np.linalg.inv(whitening)
+    along = probes.directions[n : probes.first_bump] @ np.linalg.inv(whitening)
+    squares = along[:, :, None] * along[:, None, :]
+    rates = (slope.T @ squares + squares @ slope).reshape(len(along), -1)
+    operator = block_diag(slope, rates @ np.linalg.pinv(squares.reshape(len(along), -1)))
+    steps = np.diff(window.times)
+    shares = window.quadrature.is_trapezoid * np.minimum(steps, 2 * np.median(steps)) ** 2 / 12
+    targets = window.changes.copy()
+    targets[:, : len(operator)] += shares[:, None] * (targets[:, : len(operator)] @ (operator @ operator).T)
+    return targets
+
+
+def _equations(
+    layout: Layout, noise: RowNoise, jacobian: Array, device: Device, window: Window
+) -> NormalEquations:
     sources = {layout.features_of(output) for output in layout.outputs}
     integrals = {features: window.integrals(features.values, features.size, device) for features in sources}
     rows = np.empty((*window.changes.shape, layout.size + 1))
-    rows[..., -1] = window.changes
+    rows[..., -1] = _targets(window, jacobian)
     for output, span in zip(layout.outputs, layout.spans, strict=True):
         integral = integrals[layout.features_of(output)][0 if output.is_drift else 1].transpose(1, 2, 0)
         rows[..., span] = integral.take(output.columns, axis=2) * _loadings(window, output.pattern)[:, None]
@@ -161,7 +182,7 @@ def _equations(layout: Layout, noise: RowNoise, device: Device, window: Window) 
     return NormalEquations.from_rows(white[:, :-1].T, white[:, -1])
 
 
-def _residuals(pilot: LearnedSDE, device: Device, window: Window) -> Array:
+def _residuals(pilot: LearnedSDE, jacobian: Array, device: Device, window: Window) -> Array:
     n, directions = pilot.domain.n_states, window.probes.directions
     full = pilot.diffusion_at(pilot.support[:, :1]).ndim == 3
     pairs = (directions[:, :, None] * directions[:, None, :]).reshape(-1, n * n) if full else directions**2
@@ -175,4 +196,4 @@ def _residuals(pilot: LearnedSDE, device: Device, window: Window) -> Array:
     predicted = (
         np.einsum("ilt,ti->lt", first[:n], directions) + np.einsum("ilt,ti->lt", second[n:], pairs) / 2
     )
-    return np.asarray(window.changes - predicted)
+    return np.asarray(_targets(window, jacobian) - predicted)
