@@ -8,7 +8,7 @@ import sdefit
 
 
 def ou_record(steps, dt, *, theta=1.0, sigma=0.5, paths=1, seed=0, forcing=0.0):
-    """Exact samples (paths, steps + 1, 1) of dX = (forcing − θX) dt + σ dW, with the forcing held per step."""
+    """Exact samples (paths, steps + 1, 1) of dX = (forcing − θX) dt + σ dW, forcing held per step."""
     rng, decay = np.random.default_rng([seed, 1]), np.exp(-theta * dt)
     spread = sigma / np.sqrt(2 * theta)
     kicks = spread * rng.standard_normal((paths, steps + 1))

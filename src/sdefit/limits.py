@@ -1,6 +1,7 @@
 """The largest inputs that sdefit accepts. Past them it refuses at once."""
 
 MAX_STATES = 24
+MAX_SNAPSHOT_STATES = 14  # rows and unknowns both grow with the square
 MAX_CONTROLS = 24
 MAX_CENTRES = 3000
 MAX_COUPLED_UNKNOWNS = 8000  # in a fit to snapshots, over all outputs: 512 MB for each matrix

@@ -140,10 +140,8 @@ def test_what_the_weak_form_cannot_use_is_refused():
     times = np.arange(9.0)
     with pytest.raises(ValueError, match="two individuals"):
         sdefit.fit(Experiment.from_paths(times, ou_record(8, 1)), method="weak")
+    run = Experiment.from_paths(times, ou_record(8, 1, paths=5), control=Sampled(times, np.ones((5, 9, 1))))
     with pytest.raises(ValueError, match="each have their own"):
-        run = Experiment.from_paths(
-            times, ou_record(8, 1, paths=5), control=Sampled(times, np.ones((5, 9, 1)))
-        )
         sdefit.fit(run, method="weak")
     with pytest.raises(ValueError, match="needs tracked paths"):
         sdefit.fit(snapshots(times, ou_record(8, 1, paths=5)), method="transition")

@@ -24,8 +24,7 @@ def learn(
     executor: Executor | None,
     device: Device,
 ) -> LearnedSDE:
-    uses_clouds = method in ("weak", "strong") or not all(run.tracked for run in experiments)
-    if uses_clouds and not shards and (redundancy := Redundancy.among(experiments)):
+    if not shards and (redundancy := Redundancy.among(experiments)):
         experiments, settings = [*map(redundancy.reduced, experiments)], redundancy.reduced_settings(settings)
         return redundancy.restored(learn(experiments, [], method, settings, strong_options, executor, device))
     if method == "strong":

@@ -89,7 +89,7 @@ class Menus:
         return menus
 
     def settled(self, choices: Sequence[Choice], frequencies: Sequence[float]) -> list[Menu]:
-        """The terms that were chosen, and the simple ones of the same inputs, which more data may call for."""
+        """The terms that were chosen, and the same inputs' simple ones, which more data may call for."""
         return [
             self._offer(c.menu, [*self._own(c, self._used(c), frequencies), *filter(is_joint, c.priors)])
             for c in choices

@@ -1,9 +1,10 @@
 """States that are constant, or linear functions of other states, such as a column logged twice.
 
-They carry no information, and their clouds are flat, which snapshots' rows cannot weigh. So they are
+They carry no information, and their clouds are flat, which rows cannot weigh. So they are
 left out of the fit, and follow the other states in the model.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,7 +33,9 @@ class Redundancy:
 
     @classmethod
     def among(cls, runs: list[Experiment]) -> "Redundancy | None":
-        x = np.vstack([cloud[:: 1 + len(cloud) // 50] for run in runs for cloud in run.samples])
+        some = [table for run in runs[:: 1 + len(runs) // 100] for table in _tables(run)]
+        x = np.vstack([table[:: 1 + len(table) * len(some) // 4000] for table in some])
+        x = x[~np.isnan(x).any(1)]
         if len(x) < 3 * x.shape[1]:
             return None
         centred = x - x.mean(0)
@@ -50,7 +53,7 @@ class Redundancy:
         found = cls(kept, expansion, x.mean(0) - expansion @ x.mean(0)[kept], runs[0].names)
         slack = 100 * _EXACT * x.std(0) + 1e-11 * np.abs(x).max(0)
         everywhere = all(
-            (np.abs(found._whole(c[:, kept]) - c) <= slack).all() for r in runs for c in r.samples
+            (np.abs(found._whole(c[:, kept]) - c) > slack).sum() == 0 for r in runs for c in _tables(r)
         )
         return found if everywhere else None
 
@@ -136,3 +139,10 @@ class Redundancy:
             rates=basis.rates @ widen,
         )
         return replace(features, basis=basis) if isinstance(features, Products) else basis
+
+
+def _tables(run: Experiment) -> Sequence[Array]:
+    """The observations as a few arrays (rows, n), with no copy."""
+    if not run.tracked:
+        return run.samples
+    return list(run.states if len(run.states) < len(run.times) else run.states.swapaxes(0, 1))

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from sdefit.arrays import Array
+from sdefit.fitting.budget import affordable
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.evidence import Prior
 from sdefit.fitting.rows import Effort, Rows
@@ -83,6 +84,7 @@ class Rounds:
 
     def refit(self, pilot: Outcome, menus: Sequence[Menu], effort: Effort) -> Outcome:
         """Learn the drift, the diffusion or both from one pass: whichever `menus` are for."""
+        menus = affordable(menus, pilot.choices) if self.rows.couples_outputs else menus
         layout, whitening = lay_out(menus, self.domain, self._kernel)
         systems = self.rows.equations(layout, pilot.model, effort)
         groups = [menus] if len(systems) == 1 else [[menu] for menu in menus]

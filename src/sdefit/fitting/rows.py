@@ -12,6 +12,10 @@ from sdefit.fitting.layout import Layout
 from sdefit.model.learned import LearnedSDE
 
 
+class TooLittleData(ValueError):
+    """The experiments give no rows of this kind."""
+
+
 class Effort(Enum):
     """How much of the data to use. Only `ALL` takes time that grows with it."""
 

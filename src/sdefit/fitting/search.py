@@ -43,6 +43,8 @@ class Search:
         if self.settings.ridge is not None:
             return self._one_kernel(outcome, outcome.finest_rates)
         if isinstance(self.rows, WeakRows) and not outcome.is_affine:
+            if outcome.model.drift_field.inputs[:, TIME].any() and self.rows.count < 400_000:
+                history.append(self._linear_with_every_input())  # time may stand in for an input
             return _best_forecaster(outcome, history, self.rows.forecasts(), self.rows.count < 400_000)
         if isinstance(self.rows, TransitionRows) and (runs := self.rows.free_runs_if_in_doubt(outcome.model)):
             return self._linear_if_safer(outcome, runs)
@@ -53,13 +55,17 @@ class Search:
         announce("measuring the noise")
         outcome = self.rounds.nothing(menus)
         together = self.rows.couples_outputs
-        for done in range(3 if together else _MOST_LINEAR_ROUNDS):
+        for done in range(5 if together else _MOST_LINEAR_ROUNDS):
             before = outcome.model.drift_field.slope * self.domain.scale
             outcome = self.rounds.refit(outcome, menus if together else menus[: self.n], Effort.GLANCE)
             after = outcome.model.drift_field.slope * self.domain.scale
             if done and (np.abs(after - before).sum(1) <= 0.01 * np.abs(after).sum(1)).all():
                 break
         return outcome if together else self.rounds.refit(outcome, menus[self.n :], Effort.GLANCE)
+
+    def _linear_with_every_input(self) -> Outcome:
+        menus = [*self.menus.fixed(np.zeros(self.domain.size))[: self.n], *self.menus.affine()[self.n :]]
+        return self.rounds.both(self._linear(menus), menus, Effort.ALL)
 
     def _one_kernel(self, outcome: Outcome, rates: Array) -> Outcome:
         for effort in (Effort.GLANCE, Effort.SAMPLE, Effort.SAMPLE, Effort.ALL):
@@ -125,8 +131,7 @@ class Search:
     def _linear_if_safer(self, outcome: Outcome, runs: FreeRuns) -> Outcome:
         """Where a state seems hidden, keep a nonlinear drift only if its free runs are clearly better."""
         announce("checking by forecasts")
-        drift = self.menus.fixed(np.zeros(self.domain.size))[: self.n]
-        linear = self.rounds.refit(self._linear([*drift, *self.menus.affine()[self.n :]]), drift, Effort.ALL)
+        linear = self._linear_with_every_input()
         tuned = runs.tuned(linear.model.drift_field)
         if runs.prefers(outcome.model.drift_field, tuned):
             return outcome
@@ -144,9 +149,10 @@ def _best_forecaster(
         return float(np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts))))
 
     close_enough = np.mean([forecast.floor for forecast in forecasts]) * (0.7 if cheap else 1)
-    if (own := error(outcome)) < close_enough:
+    if (own := error(outcome)) < close_enough and not earlier[-1].is_affine:
         return outcome
-    errors = [error(candidate) for candidate in earlier]
+    # A linear model is worth a slightly larger error, since it holds under other controls too.
+    errors = [error(candidate) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
     return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
 
 

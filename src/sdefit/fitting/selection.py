@@ -51,19 +51,20 @@ class Choice:
         return [self.priors[t].factor if t in self.priors else np.empty((t.size, 0)) for t in self.menu.terms]
 
 
-def price(term: Term, menu: Menu) -> float:
+def price(term: Term, menu: Menu, *, alone: bool) -> float:
     """The log-likelihood that a term must earn, which keeps chance from choosing it."""
     if term in menu.required:
         return 0.0
     if isinstance(term, Monomial):
         # There are few powers of one input to choose from, and many products of several.
-        base = 1.0 + len(term.inputs) if len(set(term.inputs)) > 1 else 2.0
+        base = 1.0 + len(term.inputs) if len(set(term.inputs)) > 1 else 1.5 + len(term.inputs) / 2
         if sum(i > len(menu.pattern) for i in term.inputs) > 1:
             base += 4.0  # new controls often pass the old ones' range, where a chance power goes far wrong
     else:
         base = 11.0 if isinstance(term, Wave) else 7.0  # the data picked its frequency or its scales too
-    if not menu.is_drift:  # squared noise has long tails, which a Gaussian likelihood takes for signal
-        base += 8.0 if term.inputs else 2.0
+    if not menu.is_drift:
+        # An output `alone` in its system is fitted to squared noise, whose long tails can pass for signal.
+        base += (3.0 if isinstance(term, Monomial) else 8.0) if alone and term.inputs else 2.0
     return base + 4.0 * (TIME in term.inputs)
 
 
@@ -84,14 +85,24 @@ def select(
         for term in menu.terms:
             span, start = slice(start, start + term.size), start + term.size
             hint = next((prior for old, prior in before.items() if _alike(old, term)), None)
-            slots.append(_Slot(output, term, span, price(term, menu), size, term in menu.required, hint))
+            slots.append(
+                _Slot(
+                    output,
+                    term,
+                    span,
+                    price(term, menu, alone=len(menus) == 1),
+                    size,
+                    term in menu.required,
+                    hint,
+                )
+            )
     required = [slot for slot in slots if slot.required]
     optional = [slot for slot in slots if not slot.required]
     simple = [slot for slot in optional if not is_joint(slot.term)]
 
-    # A greedy search keeps what it meets first, so it sets out from the last choice and from scratch.
+    # A greedy search keeps what it meets first, so it sets out from several places.
     resumed, fresh = (_Search(equations, required, ridge) for _ in range(2))
-    resumed.resume([slot for slot in optional if slot.hint is not None])
+    resumed.start_with({slot: carried_over(slot.term, slot.hint) for slot in optional if slot.hint})
     resumed.grow(simple)
     # A long sum of simple terms stands in for something else, and is slow to build.
     most = len(resumed.priors) + 4 if resumed.joint else _MOST_TERMS * len(menus)
@@ -101,7 +112,15 @@ def select(
     fresh.grow(simple, most)
     if resumed.joint and len(fresh.priors) < most:
         fresh.try_kernels(simple, simple)
-    best = resumed if resumed.evidence > fresh.evidence + 1e-3 else fresh
+    searches = [fresh, resumed]
+    # A state that follows its control explains nothing alone, nor does the control.
+    linear = [slot for slot in simple if is_affine(slot.term) and menus[slot.output].is_drift]
+    if linear and not (resumed.joint and len(resumed.priors) > len(linear) + len(required)):
+        searches.append(_Search(equations, required, ridge))
+        searches[-1].start_with({s: Prior(np.full((1, 1), s.size), s.size**2, np.inf) for s in linear})
+        searches[-1].grow(simple, most)
+    top = max(search.evidence for search in searches)
+    best = next(search for search in searches if search.evidence > top - 1e-3)
     best.try_kernels(optional, simple)
     kept = [slot for slot in slots if slot in best.priors]
     choices = [
@@ -154,9 +173,9 @@ class _Search:
     def evidence(self) -> float:
         return self._given_joint.evidence + self._given.evidence - sum(slot.price for slot in self.priors)
 
-    def resume(self, slots: Sequence[_Slot]) -> None:
-        self._set(self.priors | {slot: carried_over(slot.term, slot.hint) for slot in slots if slot.hint})
-        for slot in sorted(slots, key=lambda slot: not is_joint(slot.term)):
+    def start_with(self, priors: dict[_Slot, Prior]) -> None:
+        self._set(self.priors | priors)
+        for slot in sorted(priors, key=lambda slot: not is_joint(slot.term)):
             self._reconsider(slot)
 
     def grow(self, offered: Sequence[_Slot], most: float = np.inf) -> None:

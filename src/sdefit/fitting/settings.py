@@ -1,5 +1,6 @@
 """The hyperparameters that a user may pin. Whatever is left as None is chosen from the data."""
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -34,11 +35,15 @@ class Settings:
         check_choice("diffusion", self.diffusion, ("auto", "constant", "scalar", "diagonal", "full"))
         check_choice("constraint", self.constraint, ("soft", "hard"))
         check_choice("kernel", self.kernel, tuple(KERNELS))
-        if self.ridge is not None and not 0 < self.ridge < np.inf:
+        if self.ridge is not None and not (
+            isinstance(self.ridge, numbers.Real) and 0 < float(self.ridge) < np.inf
+        ):
             raise ValueError(f"ridge must be positive and finite, not {self.ridge}")
-        if self.centres is not None and not 1 <= self.centres <= MAX_CENTRES:
+        if self.centres is not None and not (
+            isinstance(self.centres, numbers.Integral) and 1 <= self.centres <= MAX_CENTRES
+        ):
             raise ValueError(
-                f"centres must be between 1 and {MAX_CENTRES}, not {self.centres}: "
+                f"centres must be a whole number between 1 and {MAX_CENTRES}, not {self.centres}: "
                 "the solve grows with its cube"
             )
 

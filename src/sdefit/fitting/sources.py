@@ -1,5 +1,7 @@
 """Which rows each experiment gives, and the sum of two kinds."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout
-from sdefit.fitting.rows import Effort, Rows
+from sdefit.fitting.rows import Effort, Rows, TooLittleData
 from sdefit.fitting.settings import Method, Settings
 from sdefit.fitting.transition.rows import TransitionRows
 from sdefit.fitting.weak.rows import WeakRows
@@ -36,12 +38,21 @@ def rows_from(
     if not snapshots:
         return TransitionRows(paths, settings, executor, device)
     if paths:
-        return MixedRows(
-            TransitionRows(paths, settings, executor, device), WeakRows(snapshots, executor, device)
-        )
+        tracked = _if_usable(lambda: TransitionRows(paths, settings, executor, device))
+        if tracked is not None:
+            clouds = _if_usable(lambda: WeakRows(snapshots, executor, device))
+            return tracked if clouds is None else MixedRows(tracked, clouds)
     if np.any(settings.sensor_noise):
         raise ValueError("sensor_noise can be separated only on tracked paths; leave it out for snapshots")
     return WeakRows(snapshots, executor, device)
+
+
+def _if_usable(build: Callable[[], Rows]) -> Rows | None:
+    try:
+        return build()
+    except TooLittleData as reason:
+        warnings.warn(f"some runs are left out: {reason}", stacklevel=2)
+        return None
 
 
 @dataclass(frozen=True)

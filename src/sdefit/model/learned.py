@@ -188,9 +188,11 @@ class LearnedSDE(SDE):
         z = visited_inputs(run)
         low, high = self.domain.low, self.domain.high
         slack = (0.05 * (high - low) + 1e-9 * self.domain.scale)[:, None]
+        digits = 4 + np.log10(1 + np.abs(self.domain.mean) / self.domain.scale).astype(int)
         share = ((z < low[:, None] - slack) | (z > high[:, None] + slack)).mean(2).max(0)
         return [
-            f"{name} leaves the range of the training data ({low[i]:.4g} to {high[i]:.4g})"
+            f"{name} leaves the range of the training data "
+            f"({low[i]:.{digits[i]}g} to {high[i]:.{digits[i]}g})"
             + (f", {self._beyond_the_times}" if i == TIME else f" on {share[i]:.0%} of the paths")
             for i, name in enumerate(self.names.inputs)
             if share[i] > 0.05

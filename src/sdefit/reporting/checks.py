@@ -136,7 +136,7 @@ def _is_tied(model: LearnedSDE, channel: int) -> bool:
     y -= y.mean(1, keepdims=True)
     others = np.delete(y, [0, channel], axis=0).T
     free = y[channel] - others @ np.linalg.lstsq(others, y[channel], rcond=1e-6)[0]
-    return len(others) > 2 * len(y) and bool(free.std() < _LEAST_FREEDOM * y[channel].std())
+    return len(others) > 2 * len(y) and bool(np.median(np.abs(free)) < _LEAST_FREEDOM * y[channel].std())
 
 
 def _snapshots(model: LearnedSDE) -> Iterator[Finding]:

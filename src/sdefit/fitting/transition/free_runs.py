@@ -42,7 +42,7 @@ class FreeRuns:
         return cls(steps.start[:, table].swapaxes(0, 1), steps.end[:, table].swapaxes(0, 1), live, bar)
 
     def prefers(self, flexible: Field, linear: Field) -> bool:
-        """Whether the flexible drift forecasts clearly better. It has the advantage of having seen the runs."""
+        """Whether the flexible drift forecasts clearly better. It has seen the runs, which favours it."""
         counts = np.cumsum(self.live.sum(1))
         ours, theirs = (np.cumsum(self._errors(drift).sum(1)) / counts for drift in (flexible, linear))
         # Where noise or chaos wipes out the start, the mean is the best guess and even the truth looks poor.
@@ -96,7 +96,7 @@ class FreeRuns:
         return best
 
     def _linearised(self, linear: Field, weights: Array, free: tuple[Array, ...], uses: Array) -> Array:
-        """For each set of `weights`: the products of the errors' derivatives in the weights, and the errors."""
+        """For each set of `weights`: the products of the errors and their derivatives in the weights."""
         domain, (outputs, columns) = linear.features.domain, free
         x, scale = domain.states, domain.scale[domain.states]
         middles = ((self.start + self.end) / 2).swapaxes(0, 1)

@@ -16,7 +16,7 @@ from sdefit.model.roots import diagonal_of
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.01
-_SHORT_SCALE = 0.25  # a length scale that few features are below, in standard deviations
+_SHORT_SCALE = 0.4  # a length scale that few features are below, in standard deviations
 # Shares of the mean diffusion below which no row's noise is believed. The diffusion's own rows are
 # weighted by its square, so one dip in the pilot would otherwise decide the next fit.
 DRIFT_FLOOR, DIFFUSION_FLOOR = 0.05, 0.25

@@ -1,6 +1,7 @@
 """Transition rows: a bounded sample of steps for the search, and one last pass over all of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from sdefit.arrays import Array, Device
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
 from sdefit.fitting.equations import NormalEquations
+from sdefit.fitting.glitches import warn_of_glitches
 from sdefit.fitting.layout import Layout
 from sdefit.fitting.rows import Effort, extremes_first
 from sdefit.fitting.settings import Settings
@@ -17,7 +19,8 @@ from sdefit.fitting.transition.free_runs import FreeRuns
 from sdefit.fitting.transition.memory import contradicts_a_sensor
 from sdefit.fitting.transition.noise import Residuals, StepNoise
 from sdefit.fitting.transition.periods import find_frequencies
-from sdefit.fitting.transition.steps import Pace, Part, Steps, cut_into_parts, groups_in
+from sdefit.fitting.transition.steps import INTERLEAVED, Pace, Part, Steps, cut_into_parts, groups_in
+from sdefit.fitting.transition.stride import choose_stride
 from sdefit.fitting.transition.survey import survey
 from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import Executor, map_blocks, slices
@@ -43,15 +46,24 @@ class TransitionRows:
     ) -> None:
         self._parts, self._executor, self._device = cut_into_parts(sources), executor, device
         found = survey(self._parts, executor)
-        self.names, self.count, self._sample, self._excerpt = (
-            found.names,
-            found.count,
+        warn_of_glitches(found.glitches)
+        self.names, self.count, n = found.names, found.count, len(found.names.state)
+        self._pinned_sensor = settings.per_state("sensor_noise", self.names)
+        self._stride = 1
+        if self._pinned_sensor is None or self._pinned_sensor.any():
+            self._stride, sensor = choose_stride(
+                found.excerpt, found.count, n, found.sample.start[1 : 1 + n].var(1)
+            )
+        if self._stride > 1:
+            self._pinned_sensor = sensor if self._pinned_sensor is None else self._pinned_sensor
+            found = survey(self._parts, executor, self._stride)
+        self._sample, self._excerpt, self._is_whole = (
             found.sample,
             found.excerpt,
+            len(found.sample) == found.count,
         )
         self._glance = self._sample[:_GLANCE_STEPS]
-        self._pace = Pace.of(self._glance)
-        self._pinned_sensor = settings.per_state("sensor_noise", self.names)
+        self._pace = Pace.of(self._glance, found.slowest)
         self.sensor_noise, self._doubted = np.zeros(len(self.names.state)), False
         trust = self._pace.trust(self._glance.durations)
         moves = (self._glance.end - self._glance.start)[1 : 1 + len(self.names.state)]
@@ -83,12 +95,21 @@ class TransitionRows:
             steps = steps[: max(_SAMPLE_WORK // work, _GLANCE_STEPS)]
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
         self.sensor_noise = np.sqrt(noise.sensor)
+        copies = min(self._stride, INTERLEAVED)  # interleaved records repeat one path's own noise
+        noise = replace(
+            noise,
+            memory=noise.memory * copies,
+            tails=noise.tails * copies,
+            sensor_share=noise.sensor_share / copies,
+        )
         job = Accumulator(layout, pilot, noise, self._pace, self._pinned_sensor is not None, self._device)
         total = Sums.none()
-        if effort is not Effort.ALL or len(steps) == self.count:
+        if effort is not Effort.ALL or self._is_whole:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)
             return job.equations(sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), total))
-        for done, sums in enumerate(map_blocks(partial(_accumulate, job), self._parts, self._executor)):
+        for done, sums in enumerate(
+            map_blocks(partial(_accumulate, job, self._stride), self._parts, self._executor)
+        ):
             announce("fitting all the steps", done / len(self._parts))
             total += sums
         return job.equations(total)
@@ -124,6 +145,6 @@ class TransitionRows:
         return StepNoise.measure(at_random, in_order, self._pinned_sensor)
 
 
-def _accumulate(job: Accumulator, part: Part) -> Sums:
-    groups = (Steps.join([stretch.steps()[0] for stretch in group]) for group in groups_in(part))
+def _accumulate(job: Accumulator, stride: int, part: Part) -> Sums:
+    groups = (Steps.join([stretch.steps()[0] for stretch in group]) for group in groups_in(part, stride))
     return sum(map(job, groups), Sums.none())

@@ -11,10 +11,12 @@ from sdefit.arrays import Array
 from sdefit.data.controls import Control, OpenLoop, Sampled, TimeFunction
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
+from sdefit.fitting.glitches import spikes
 from sdefit.kernels.domain import TIME, stack_inputs
 from sdefit.kernels.parallel import check_can_read_files, slices
 
 PART_ROWS = 1 << 17
+INTERLEAVED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +71,10 @@ class Pace:
     gap: float
 
     @classmethod
-    def of(cls, steps: Steps) -> "Pace":
+    def of(cls, steps: Steps, slowest: float) -> "Pace":
+        """`slowest` is the usual step of the experiment that was sampled least often."""
         typical, long = np.quantile(steps.durations, [0.5, 0.8]).tolist()
-        return cls(typical, 4 * long)
+        return cls(typical, 4 * max(long, slowest))
 
     def trust(self, durations: Any) -> Any:
         """A weight that fades on gaps, where the time rule fails."""
@@ -90,11 +93,25 @@ class Stretch:
     def rows(self) -> int:
         return int(self.run.states.shape[0] * self.run.states.shape[1])
 
+    @cached_property
+    def glitches(self) -> tuple[Array, Array]:
+        return spikes(self.run.states)
+
+    def thinned(self, stride: int) -> list["Stretch"]:
+        """Several interleaved records, each of every `stride`-th reading."""
+        if stride == 1:
+            return [self]
+        rows = (slice(first, None, stride) for first in range(0, stride, stride // min(stride, INTERLEAVED)))
+        runs = (replace(self.run, times=self.run.times[r], observations=self.run.states[:, r]) for r in rows)
+        return [Stretch(run, continues=False) for run in runs if len(run.times) > 1]
+
     def steps(self, pick: Callable[[int], Array] | None = None) -> tuple[Steps, int]:
         """Steps between consecutive complete observations (those that `pick(count)` lists), and the count."""
         times, states = self.run.times, self.run.states
         flat = states.reshape(-1, states.shape[2])
-        seen = np.flatnonzero(~np.isnan(flat @ np.ones(states.shape[2])))
+        usable = ~np.isnan(flat @ np.ones(states.shape[2]))
+        usable.reshape(states.shape[:2])[self.glitches] = False
+        seen = np.flatnonzero(usable)
         path = seen // len(times)
         column = seen - path * len(times)
         follows = np.append(False, path[1:] == path[:-1])
@@ -170,12 +187,15 @@ def cut_into_parts(sources: Sequence[Experiment | Shard]) -> list[Part]:
     return parts
 
 
-def groups_in(part: Part) -> list[list[Stretch]]:
+def groups_in(part: Part, stride: int) -> list[list[Stretch]]:
     """The part's stretches, in groups that are small enough to expand into steps at once."""
-    if not isinstance(part, Shard):
-        return [part]
-    check_can_read_files()
-    return [group for group in cut_into_parts(part.load()) if not isinstance(group, Shard)]
+    if isinstance(part, Shard):
+        check_can_read_files()
+    groups = cut_into_parts(part.load()) if isinstance(part, Shard) else [part]
+    thinned = (
+        [t for stretch in g for t in stretch.thinned(stride)] for g in groups if not isinstance(g, Shard)
+    )
+    return [group for group in thinned if group]
 
 
 def _stretches(run: Experiment) -> Iterator[Stretch]:

@@ -1,13 +1,14 @@
 """One pass over the paths that counts their steps and keeps a bounded number for the search."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names, check_same_system
 from sdefit.data.shards import Shard
+from sdefit.fitting.rows import TooLittleData
 from sdefit.fitting.transition.steps import Part, Steps, groups_in
 from sdefit.kernels.parallel import Executor, map_blocks
 from sdefit.progress import announce
@@ -27,6 +28,8 @@ class Survey:
     excerpt: Steps
     count: int
     names: Names
+    slowest: float  # the usual step of the stretch with the longest ones
+    glitches: list[float]  # their times
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +38,19 @@ class _Task:
     seed: int
     sample_steps: float
     excerpt_steps: int
+    stride: int
 
 
-def survey(parts: Sequence[Part], executor: Executor | None) -> Survey:
+def survey(parts: Sequence[Part], executor: Executor | None, stride: int = 1) -> Survey:
     sizes = np.array([_SHARD_ROWS if isinstance(p, Shard) else sum(s.rows for s in p) for p in parts])
     excerpts = set(np.linspace(0, len(parts) - 1, _MOST_EXCERPTS).astype(int).tolist())
     tasks = [
         _Task(
-            part, k, _SAMPLE_STEPS * sizes[k] / sizes.sum(), (k in excerpts) * _EXCERPT_STEPS // len(excerpts)
+            part,
+            k,
+            _SAMPLE_STEPS * sizes[k] / sizes.sum(),
+            (k in excerpts) * _EXCERPT_STEPS // len(excerpts),
+            stride,
         )
         for k, part in enumerate(parts)
     ]
@@ -52,17 +60,17 @@ def survey(parts: Sequence[Part], executor: Executor | None) -> Survey:
         found += surveys
     count = sum(part.count for part in found)
     if count < _FEWEST_STEPS:
-        raise ValueError(
+        raise TooLittleData(
             f"the paths hold {count} steps between complete observations, and at least {_FEWEST_STEPS} are "
             "needed; if each individual was seen once, the data are snapshots"
         )
     whole = _merged(found)
     shuffled = whole.sample[np.random.default_rng(0).permutation(len(whole.sample))]
-    return Survey(shuffled, whole.excerpt, count, whole.names)
+    return replace(whole, sample=shuffled)
 
 
 def _survey_part(task: _Task) -> list[Survey]:
-    stretches = [stretch for group in groups_in(task.part) for stretch in group]
+    stretches = [stretch for group in groups_in(task.part, task.stride) for stretch in group]
     # Every observation but a path's first ends a step.
     share = task.sample_steps / max(sum(stretch.rows - len(stretch.run.states) for stretch in stretches), 1)
     rng, wanted, surveys = np.random.default_rng(task.seed), task.excerpt_steps, []
@@ -73,7 +81,10 @@ def _survey_part(task: _Task) -> list[Survey]:
     for stretch in stretches:
         steps, count = stretch.steps(pick)
         taken = min(count, wanted)
-        surveys.append(Survey(steps[taken:], steps[:taken], count, stretch.run.names))
+        times = stretch.run.times
+        usual = float(np.median(np.diff(times))) if len(times) > 5 else 0.0
+        glitches = times[stretch.glitches[1]].tolist()
+        surveys.append(Survey(steps[taken:], steps[:taken], count, stretch.run.names, usual, glitches))
         wanted -= taken
     return [_merged(surveys)] if surveys else []
 
@@ -82,4 +93,5 @@ def _merged(surveys: list[Survey]) -> Survey:
     for names in {part.names for part in surveys}:
         check_same_system(surveys[0].names, names, "one of the files")
     sample, excerpt = Steps.join([s.sample for s in surveys]), Steps.join([s.excerpt for s in surveys])
-    return Survey(sample, excerpt, sum(part.count for part in surveys), surveys[0].names)
+    count, slowest = sum(s.count for s in surveys), max(s.slowest for s in surveys)
+    return Survey(sample, excerpt, count, surveys[0].names, slowest, [t for s in surveys for t in s.glitches])

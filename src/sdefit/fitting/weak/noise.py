@@ -20,6 +20,7 @@ from sdefit.fitting.weak.windows import Window
 # Least squares would explain it away by less diffusion, so the bumps' rows are trusted less, and the
 # more so the narrower the bumps are.
 _SHAPE_CAUTION = 7.0
+_SPREAD_CAUTION = 3.0  # the same for covariances, where fresh samples make it matter
 # Were the mean's rows free to have any noise, a poor pilot's whole misfit would be called noise.
 # Nor may they have less than the shape's: a flexible drift can follow the mean exactly.
 _MOST_MEAN_NOISE = 3.0
@@ -80,8 +81,10 @@ class RowNoise:
         """Make `rows` (L − 1, T, columns) independent with unit noise, by a block Cholesky recursion."""
         probes, directions, levels = window.probes, _by_class(window), self.fresh * window.level_noise
         levels[0] *= _ANCHOR
-        caution = _SHAPE_CAUTION / probes.width**2 * (probes.directions**2 @ self.diffusion)
-        caution[: probes.first_bump] = 0
+        caution = probes.directions**2 @ self.diffusion
+        caution[: probes.n_states] = 0
+        caution[: probes.first_bump] *= _SPREAD_CAUTION * min(self.fresh, 1)
+        caution[probes.first_bump :] *= _SHAPE_CAUTION / probes.width**2
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
         own += _time_rule_errors(window)[:, :, None] ** 2 * np.eye(probes.size)
@@ -114,10 +117,12 @@ def _wandering(window: Window) -> Array:
 def _time_rule_errors(window: Window) -> Array:
     """About how far off each interval's integral is: most where a probe changes pace quickly."""
     steps = np.diff(window.times)[:, None]
-    if len(steps) < 3:
-        return np.zeros_like(window.changes)
-    bends = np.pad(np.diff(window.changes / steps, 2, axis=0), ((1, 1), (0, 0)), mode="edge")
-    return np.asarray(_TIME_RULE_ERROR * bends * steps)
+    errors, first = np.zeros_like(window.changes), window.probes.first_bump
+    if len(steps) >= 3:
+        bends = np.pad(np.diff(window.changes / steps, 2, axis=0), ((1, 1), (0, 0)), mode="edge")
+        errors = _TIME_RULE_ERROR * bends * steps
+    errors[window.abrupt, first:] = 10.0  # far more than a bump's mean can change
+    return errors
 
 
 def _by_class(window: Window) -> Array:

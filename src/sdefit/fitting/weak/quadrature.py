@@ -31,7 +31,7 @@ class Quadrature:
         """Which intervals use their own two snapshots alone."""
         used = self.weights != 0
         spans = [np.ptp(self.snapshots[row]) for row in used]
-        return np.array(spans) == 1
+        return np.asarray(np.equal(spans, 1))
 
     @classmethod
     def between(cls, times: Array, control: Control) -> "Quadrature":

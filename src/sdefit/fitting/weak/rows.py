@@ -13,12 +13,13 @@ from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.forecasts import Forecast
+from sdefit.fitting.glitches import without_strays
 from sdefit.fitting.layout import Layout
-from sdefit.fitting.rows import Effort, extremes_first, mean_jacobian
+from sdefit.fitting.rows import Effort, TooLittleData, extremes_first, mean_jacobian
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
-from sdefit.limits import MAX_COUPLED_UNKNOWNS
+from sdefit.limits import MAX_COUPLED_UNKNOWNS, MAX_SNAPSHOT_STATES
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
 from sdefit.progress import announce
@@ -41,10 +42,15 @@ class WeakRows:
     def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
         self._executor, self._device = executor, device
         self.names, self.sensor_noise = runs[0].names, np.zeros(runs[0].n_states)
+        if runs[0].n_states > MAX_SNAPSHOT_STATES:
+            raise ValueError(
+                f"the snapshots have {runs[0].n_states} states, and the limit is {MAX_SNAPSHOT_STATES}, "
+                "since the work grows steeply; keep fewer, such as the leading principal components"
+            )
         self._series = [series for series in map(_usable, runs) if len(series[0]) > 1]
         stretches = [stretch for series in self._series for stretch in _stretches(*series)]
         if not stretches:
-            raise ValueError(
+            raise TooLittleData(
                 "the weak form needs two times with at least two individuals each in some experiment; "
                 'for a single tracked path, use method="transition"'
             )
@@ -121,7 +127,8 @@ def _usable(run: Experiment) -> Series:
             'each have their own; use method="transition"'
         )
     usable = [k for k, cloud in enumerate(run.samples) if len(cloud) > 1]
-    return run.times[usable], [run.samples[k] for k in usable], run.control
+    times, clouds = run.times[usable], [run.samples[k] for k in usable]
+    return times, without_strays(times, clouds) if clouds else [], run.control
 
 
 def _stretches(times: Array, clouds: list[Array], control: Control) -> list[Series]:
@@ -196,4 +203,6 @@ def _residuals(pilot: LearnedSDE, jacobian: Array, device: Device, window: Windo
     predicted = (
         np.einsum("ilt,ti->lt", first[:n], directions) + np.einsum("ilt,ti->lt", second[n:], pairs) / 2
     )
-    return np.asarray(_targets(window, jacobian) - predicted)
+    residuals = _targets(window, jacobian) - predicted
+    residuals[window.abrupt, window.probes.first_bump :] = 0  # these rows are not used
+    return np.asarray(residuals)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sdefit.arrays import Array, Device, device_namespace, to_numpy
-from sdefit.data.controls import Control
+from sdefit.data.controls import Control, as_control
 from sdefit.fitting.weak.probes import Probes
 from sdefit.fitting.weak.quadrature import Quadrature
 from sdefit.kernels.domain import stack_inputs
@@ -33,11 +33,13 @@ class Window:
         Covariance of the probes' means, were each snapshot a fresh sample.
     slope_products : (L, T, T)
         Times `vᵀ a v′`, the rate at which the means wander, were the individuals the same throughout.
+    abrupt : (L − 1,)
+        The intervals whose integral uses a snapshot much narrower than the next, as after a point start.
     """
 
     times: Array
     clouds: Sequence[Array]
-    control: Control | None
+    control: Control
     quadrature: Quadrature
     probes: Probes
     means: Array
@@ -45,6 +47,7 @@ class Window:
     mean_slopes: Array
     level_noise: Array
     slope_products: Array
+    abrupt: Array
 
     @classmethod
     def of(cls, times: Array, clouds: Sequence[Array], control: Control, scale: Array) -> "Window":
@@ -57,11 +60,12 @@ class Window:
         probes = Probes.for_clouds(covariance, scale, float(np.median(counts)))
         levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, probes)
         levels[:, :n] = (means - means[0]) @ probes.directions[:n].T
-        quadrature = Quadrature.between(times, control)
+        quadrature, variances = Quadrature.between(times, control), levels[:, n : 2 * n]
+        narrow = np.append((3 * variances[:-1] < variances[1:]).any(1), False)
         return cls(
             times,
             clouds,
-            control if quadrature.controls is None else None,
+            control if quadrature.controls is None else as_control(None),  # its values are in the nodes
             quadrature,
             probes,
             means,
@@ -69,6 +73,7 @@ class Window:
             mean_slopes,
             level_noise,
             slope_products,
+            (quadrature.weights != 0) @ narrow[quadrature.snapshots],
         )
 
     def without_noise(self) -> "Window":
@@ -88,7 +93,7 @@ class Window:
     def inputs(self, node: int, x: Array) -> Array:
         """Inputs (D, P) for individuals `x` (P, n) of a node's snapshot."""
         t, controls = float(self.times[self.quadrature.snapshots[node]]), self.quadrature.controls
-        u = self.control.at(t, x) if self.control is not None or controls is None else controls[node, None]  # type: ignore[union-attr]
+        u = self.control.at(t, x) if controls is None else controls[node, None]
         return np.asarray(stack_inputs(t, x.T, u.T))
 
     def integrals(self, functions: Callable[[Any], Any], count: int, device: Device) -> tuple[Array, Array]:
