@@ -67,9 +67,9 @@ def test_an_oscillator_seen_through_one_state_hides_the_other(seen, noise):
 
 
 def test_memory_is_found_where_rounding_hides_it_at_lag_one():
-    run = record(rounded(stationary(OSCILLATOR, 0.02, 8000)[..., :1], 0.12), 0.02)
+    run = record(rounded(stationary(OSCILLATOR, 0.02, 8000)[..., :1], 0.08), 0.02)
     model = fit_linear(run)
-    assert Residuals(Dynamics.of(model, [run]), sample_steps([run])).lag_one.correlation[0] < 0
+    assert not Residuals(Dynamics.of(model, [run]), sample_steps([run])).lag_one.clear[0]
     assert "hidden state" in {finding.check for finding in alarms(model, [run])}
 
 
