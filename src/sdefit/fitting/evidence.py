@@ -30,6 +30,11 @@ class Prior:
     gain: float
     rates: Array | None = None
 
+    @classmethod
+    def of_size(cls, size: float) -> "Prior":
+        """For one weight that is kept before its gain is known."""
+        return cls(np.full((1, 1), size), size**2, np.inf)
+
 
 def scalar_gains(gram: Array, moment: Array, largest: Array | float) -> tuple[Array, Array]:
     """The best variance and its gain, for many single features at once."""

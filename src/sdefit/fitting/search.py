@@ -1,6 +1,7 @@
 """The order of a fit's rounds: linear terms, then which inputs, then length scales, then all the data."""
 
 from dataclasses import replace
+from itertools import filterfalse, islice
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from sdefit.progress import announce
 
 _MOST_LINEAR_ROUNDS = 15
 _MOST_REFINEMENTS, _MOST_COUPLED_REFINEMENTS = 3, 6
+_FEW_STEPS, _FEW_INDIVIDUALS = 30_000, 400_000  # below these, a more thorough search is cheap
 
 
 class Search:
@@ -43,9 +45,7 @@ class Search:
         if self.settings.ridge is not None:
             return self._one_kernel(outcome, outcome.finest_rates)
         if isinstance(self.rows, WeakRows) and not outcome.is_affine:
-            if outcome.model.drift_field.inputs[:, TIME].any() and self.rows.count < 400_000:
-                history.append(self._linear_with_every_input())  # time may stand in for an input
-            return _best_forecaster(outcome, history, self.rows.forecasts(), self.rows.count < 400_000)
+            return self._best_forecaster(outcome, history, self.rows.forecasts())
         if isinstance(self.rows, TransitionRows) and (runs := self.rows.free_runs_if_in_doubt(outcome.model)):
             return self._linear_if_safer(outcome, runs)
         return outcome
@@ -97,10 +97,9 @@ class Search:
         announce("choosing the length scales")
         history, together = [outcome], self.rows.couples_outputs
         # While the noise is overstated one input can pass for another, so all stay on offer if that is cheap.
-        every_input = len(self.menus.inputs) <= 4 and (together or self.rows.count < 30_000)
-        for _ in range(
-            0 if outcome.is_affine else _MOST_COUPLED_REFINEMENTS if together else _MOST_REFINEMENTS
-        ):
+        every_input = len(self.menus.inputs) <= 4 and (together or self.rows.count < _FEW_STEPS)
+        most = _MOST_COUPLED_REFINEMENTS if together else _MOST_REFINEMENTS
+        for _ in range(0 if outcome.is_affine else most):
             menus = self.menus.finer(outcome.choices, self._waves, every_input=every_input)
             before, outcome = outcome, self.rounds.both(outcome, menus, Effort.SAMPLE)
             history.append(outcome)
@@ -118,9 +117,7 @@ class Search:
         menus = self.menus.settled(outcome.choices, self._waves)
         levels = diagonal_of(outcome.model.diffusion_at(self.rounds.support)).mean(1)
         varying = list(dict.fromkeys(term for menu in menus[n : 2 * n] for term in menu.terms))
-        terms = [term for term in varying if not is_joint(term)] + [
-            term for term in varying if is_joint(term)
-        ][:1]
+        terms = [*filterfalse(is_joint, varying), *islice(filter(is_joint, varying), 1)]
         drift = menus[:n] if self.rows.couples_outputs else []
         separate, scalar = (
             self.rounds.refit(outcome, [*drift, *diagonal, *menus[2 * n :]], Effort.SAMPLE)
@@ -139,21 +136,22 @@ class Search:
         linear = self.rounds.refit(linear, self.menus.settled(linear.choices, [])[self.n :], Effort.ALL)
         return replace(linear, model=_with_drift(linear.model, tuned))
 
+    def _best_forecaster(
+        self, outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast]
+    ) -> Outcome:
+        """Rows hold only where the data is, so a model can fit them and still send paths astray."""
 
-def _best_forecaster(
-    outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast], cheap: bool
-) -> Outcome:
-    """Rows hold only where the data is, so a model can fit them and still send paths astray."""
+        def error(candidate: Outcome) -> float:
+            return float(np.mean(list(map_blocks(lambda trial: trial.error(candidate.model), forecasts))))
 
-    def error(candidate: Outcome) -> float:
-        return float(np.mean(list(map_blocks(lambda forecast: forecast.error(candidate.model), forecasts))))
-
-    close_enough = np.mean([forecast.floor for forecast in forecasts]) * (0.7 if cheap else 1)
-    if (own := error(outcome)) < close_enough and not earlier[-1].is_affine:
-        return outcome
-    # A linear model is worth a slightly larger error, since it holds under other controls too.
-    errors = [error(candidate) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
-    return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
+        own, small = error(outcome), self.rows.count < _FEW_INDIVIDUALS
+        if small and outcome.model.drift_field.inputs[:, TIME].any():  # time may stand in for an input
+            earlier = [*earlier, self._linear_with_every_input()]
+        elif own < np.mean([trial.floor for trial in forecasts]) * (0.7 if small else 1):
+            return outcome
+        # A linear model is worth a slightly larger error, since it holds under other controls too.
+        errors = [error(candidate) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
+        return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
 
 
 def _with_drift(model: LearnedSDE, drift: Field) -> LearnedSDE:
