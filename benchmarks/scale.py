@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=["paths", "snapshots"], default=["paths", "snapshots"])
     parser.add_argument("--systems", nargs="+", choices=systems.SYSTEMS, default=["controlled-ou", "dubins"])
     parser.add_argument("--factors", nargs="+", type=int, default=[1, 10], help="on the paper's sizes")
-    parser.add_argument("--states", nargs="+", type=int, default=[6, 12, 24])
+    parser.add_argument("--states", nargs="+", type=int, default=[6, 12])
     parser.add_argument("--transitions", type=int, default=100_000_000, help="11 bytes each, in TMPDIR")
     options = parser.parse_args()
     print_header(
