@@ -4,6 +4,7 @@ Sensor noise enters one step with a plus and the next with a minus, so it can hi
 cancels inside a sum over a window of steps, and two windows with a step between them share none of it.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -119,5 +120,5 @@ class Residuals:
         )
         one, two = ((last * x).sum(1) / ((last**2).sum(1) + 1e-300) for x in earlier)
         # Sensor noise lowers both correlations alike, while fast dynamics lower the second far more.
-        fades = (one < 0) | (two < one / np.e + 2 / len(steps) ** 0.5)
-        return np.asarray((one < 1 / np.e) & fades & self.moves.any(1))
+        fades = (one < 0) | (two < one / math.e + 2 / len(steps) ** 0.5)
+        return np.asarray((one < 1 / math.e) & fades & self.moves.any(1))

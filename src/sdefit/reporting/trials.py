@@ -1,6 +1,7 @@
 """Choosing the forecasts to judge a model by: a bounded number, each over a horizon that means something."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -103,6 +104,6 @@ def _observed_memory(run: Experiment) -> float:
         if _FEWEST_WINDOWS * _MEMORIES * lag > len(run.times):
             break
         apart = ((states[:, lag:] - states[:, :-lag]) ** 2).mean((0, 1))
-        if np.ma.filled(apart >= 2 * (1 - 1 / np.e) * variance, False).all():
+        if np.ma.filled(apart >= 2 * (1 - 1 / math.e) * variance, False).all():
             return float(lag)
     return np.inf
