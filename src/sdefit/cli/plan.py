@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 from sdefit.arrays import Array, as_floats
 from sdefit.cli.arguments import NO_LAYOUT, Count, Layout, ModelFile, OptionalOutput, Seed, Values, numbers
-from sdefit.cli.outputs import TABLE_SUFFIXES, check_output, write_control
-from sdefit.cli.scenario import files_among, read_start, read_times
+from sdefit.cli.outputs import write_control
+from sdefit.cli.scenario import check_files, read_start, read_times
 from sdefit.cli.terminal import progress, say
 from sdefit.decisions import planning
 from sdefit.decisions.measures import RiskName
@@ -76,11 +76,8 @@ def plan(
     select
         Which value of the --experiment column to take from the --x0 table.
     """
-    learned, tables = load(model), files_among(x0)
-    if output:
-        check_output(output, [model, *tables], TABLE_SUFFIXES)
-    if not tables and (select or layout != NO_LAYOUT):
-        raise ValueError("the options for columns and files need a table for --x0")
+    learned = load(model)
+    check_files(model, x0, output, select, layout)
     if not 0 <= effort < np.inf:
         raise ValueError(f"--effort must be zero or positive, and finite, not {effort}")
     low, high = parse_bounds(bounds, learned)

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from sdefit.arrays import Array, as_floats, as_times
-from sdefit.cli.arguments import Layout, numbers
+from sdefit.cli.arguments import NO_LAYOUT, Layout, numbers
+from sdefit.cli.outputs import TABLE_SUFFIXES, check_output
 from sdefit.data.controls import Constant, Control, as_control
 from sdefit.data.experiment import Experiment, Names
 from sdefit.limits import MAX_SIMULATED_VALUES
@@ -169,3 +170,12 @@ def _chosen(labels: Iterable[str], select: str | None, flag: str) -> str:
         listing = ", ".join(choices[:30]) + ", ..." * (len(choices) > 30)
         raise ValueError(f"choose one experiment of the {flag} table with --select: {listing}")
     return found[0]
+
+
+def check_files(model: Path, x0: str, output: Path | None, select: str | None, layout: Layout) -> None:
+    """For the commands that choose a control: refuse a bad output, or table options with no table."""
+    tables = files_among(x0)
+    if output:
+        check_output(output, [model, *tables], TABLE_SUFFIXES)
+    if not tables and (select or layout != NO_LAYOUT):
+        raise ValueError("the options for columns and files need a table for --x0")

@@ -7,9 +7,9 @@ from cyclopts import Parameter
 
 from sdefit.arrays import Array
 from sdefit.cli.arguments import NO_LAYOUT, Count, Layout, ModelFile, OptionalOutput, Seed, Values, numbers
-from sdefit.cli.outputs import TABLE_SUFFIXES, check_output, write_control
+from sdefit.cli.outputs import write_control
 from sdefit.cli.plan import parse_bounds
-from sdefit.cli.scenario import files_among, read_start, read_times
+from sdefit.cli.scenario import check_files, read_start, read_times
 from sdefit.cli.terminal import progress, say
 from sdefit.data.controls import Sampled
 from sdefit.data.experiment import Names
@@ -56,11 +56,8 @@ def suggest(
     select
         Which value of the --experiment column to take from the --x0 table.
     """
-    learned, tables = load(model), files_among(x0)
-    if output:
-        check_output(output, [model, *tables], TABLE_SUFFIXES)
-    if not tables and (select or layout != NO_LAYOUT):
-        raise ValueError("the options for columns and files need a table for --x0")
+    learned = load(model)
+    check_files(model, x0, output, select, layout)
     if safe_box is None and max_exit_chance is not None:
         raise ValueError("--max-exit-chance needs a --safe-box")
     limits = parse_bounds(bounds, learned)
