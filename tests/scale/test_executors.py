@@ -153,10 +153,11 @@ def test_a_task_carries_only_its_own_stretch_of_a_long_control():
 
 
 ENDLESS_FIT = """
-import sys, sdefit, sdefit.cli
+import sys, time, sdefit, sdefit.cli
 from sdefit.fitting.transition.accumulate import Accumulator
 once = Accumulator.__call__
 def endless(self, steps):
+    time.sleep(0.5)  # by now the main thread is waiting, which is the hard case
     print("working", flush=True)
     while True:
         once(self, steps)

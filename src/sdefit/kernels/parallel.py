@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
@@ -151,6 +151,13 @@ def _pickles(value: object) -> bool:
     return True
 
 
+def _result(future: Any) -> Any:
+    """Polars has the system resume an untimed wait after Ctrl-C, so wait in spells, as Dask's futures do."""
+    while isinstance(future, Future) and not future.done():
+        wait([future], timeout=0.1)
+    return future.result()
+
+
 def _in_order(
     submit: Callable[..., Any],
     function: Callable[[Item], Result],
@@ -163,9 +170,9 @@ def _in_order(
         for item in items:
             pending.append(submit(_work, function, item, cancelled))
             if len(pending) >= window:
-                yield pending.popleft().result()
+                yield _result(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result(pending.popleft())
     finally:
         if cancelled is not None:
             cancelled.set()
