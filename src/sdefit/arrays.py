@@ -1,6 +1,7 @@
-"""Array types, input checks, and the choice between NumPy and another array library."""
+"""Array types, input checks, scales, and the choice between NumPy and another array library."""
 
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 Device: TypeAlias = Literal["cpu", "cuda"]
+Item = TypeVar("Item")
 
 
 def as_floats(values: ArrayLike, name: str, *, allow_nan: bool = False) -> Array:
@@ -42,6 +44,27 @@ def as_times(values: ArrayLike, name: str = "times") -> Array:
             f"{times[i]:g}; sort the data by time and remove repeated times"
         )
     return times
+
+
+def varies(samples: Array) -> Array:
+    """Which columns of `samples` (P, k) differ by more than rounding."""
+    return np.asarray(np.ptp(samples, axis=0) > 1e-13 * np.abs(samples[0]))
+
+
+def scale_of(samples: Array) -> Array:
+    """Each column's standard deviation. For a constant column, its size; for zeros, one."""
+    return np.where(varies(samples), samples.std(0), np.where(samples[0] == 0, 1, np.abs(samples[0])))
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` items, from the middles of equal stretches."""
+    count = min(count, len(items))
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+
+
+def spaced(count: int, most: int) -> Array:
+    """Up to `most` of `count` rows, evenly spread, with the first and the last."""
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int))
 
 
 def namespace(array: Any) -> Any:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import sdefit
-from sdefit.fitting.hard_cone import constrain_to_cones, pack, unpack
+from sdefit.fitting.hard.cone import constrain_to_cones, pack, unpack
 from sdefit.fitting.rows import Effort
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.solve import Posterior, constrain_softly, solve_ridge

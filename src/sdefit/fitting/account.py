@@ -8,9 +8,9 @@ import numpy as np
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.fitting.rounds import Outcome
-from sdefit.fitting.rows import Rows
 from sdefit.fitting.selection import Choice
 from sdefit.fitting.settings import Settings
+from sdefit.fitting.sources import Rows
 from sdefit.fitting.terms import describe
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
@@ -25,7 +25,7 @@ def with_record(outcome: Outcome, rows: Rows, settings: Settings, n_experiments:
         n_observations=rows.count,
         settings=_settings_in_use(outcome, rows, settings),
         terms=terms_in_words(outcome.choices, outcome.model),
-        sensor_noise=rows.sensor_noise.tolist(),
+        sensor_noise=rows.paths.sensor_noise(outcome.model).tolist() if rows.paths else [],
     )
     return replace(outcome.model, record=record)
 

@@ -8,14 +8,7 @@ import numpy as np
 
 from sdefit.fitting.conditioning import Conditioning
 from sdefit.fitting.equations import NormalEquations
-from sdefit.fitting.evidence import (
-    VARIANCES,
-    Prior,
-    best_prior,
-    fixed_shape,
-    gain_of,
-    scalar_gains,
-)
+from sdefit.fitting.evidence import VARIANCES, Prior, best_prior, fixed_shape, gain_of, scalar_gains
 from sdefit.fitting.terms import Bumps, Term, is_affine, is_joint
 
 _LARGEST_SIZE = 20.0  # of a term's weights, relative to the output's typical size

@@ -4,7 +4,7 @@ from sdefit.arrays import Device
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
 from sdefit.fitting.account import with_record
-from sdefit.fitting.hard import harden_search
+from sdefit.fitting.hard.fit import harden_search
 from sdefit.fitting.redundancy import Redundancy
 from sdefit.fitting.search import Search
 from sdefit.fitting.settings import Method, Settings
@@ -32,8 +32,6 @@ def learn(
     rows = rows_from(experiments, shards, method, settings, executor, device)
     outcome = Search(rows, settings).run()
     model = with_record(outcome, rows, settings, len(experiments) + len(shards))
-    return (
-        harden_search(model, outcome.choices, rows, settings.centres)
-        if settings.constraint == "hard"
-        else model
-    )
+    if settings.constraint == "hard":
+        return harden_search(model, outcome.choices, rows, settings.centres)
+    return model

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, varies
 from sdefit.data.controls import Feedback
 from sdefit.data.experiment import Experiment, Names
 from sdefit.fitting.settings import Settings
@@ -49,7 +49,7 @@ class Redundancy:
         scale = centred[:, kept].std(0)
         shares = np.linalg.lstsq(centred[:, kept] / scale, centred)[0].T
         expansion = np.where(np.abs(shares) > _EXACT * centred.std(0)[:, None], shares, 0) / scale
-        expansion[np.ptp(x, axis=0) == 0] = 0
+        expansion[~varies(x)] = 0
         found = cls(kept, expansion, x.mean(0) - expansion @ x.mean(0)[kept], runs[0].names)
         slack = 100 * _EXACT * x.std(0) + 1e-11 * np.abs(x).max(0)
         everywhere = all(
@@ -60,19 +60,15 @@ class Redundancy:
     def reduced(self, run: Experiment) -> Experiment:
         states = run.states[:, :, self.kept] if run.tracked else tuple(c[:, self.kept] for c in run.samples)
         names = replace(self.names, state=tuple(self.names.state[i] for i in self.kept))
-        control = (
-            Feedback(partial(self._respond, run.control))
-            if isinstance(run.control, Feedback)
-            else run.control
-        )
+        control = run.control
+        if isinstance(control, Feedback):
+            control = Feedback(partial(self._respond, control))
         return replace(run, observations=states, names=names, control=control)
 
     def reduced_settings(self, settings: Settings) -> Settings:
         scales = settings.scales_for(self.names)
-        floor, sensor = (
-            settings.per_state("floor", self.names),
-            settings.per_state("sensor_noise", self.names),
-        )
+        floor = settings.per_state("floor", self.names)
+        sensor = settings.per_state("sensor_noise", self.names)
         return replace(
             settings,
             length_scales=None if scales is None else scales[self._inputs],
@@ -126,10 +122,7 @@ class Redundancy:
         return Field(self._features(field.features, domain), mixing @ field.weights, slope, spread)
 
     def _features(self, features: Features, domain: Domain) -> Features:
-        basis, widen = (
-            features.basis if isinstance(features, Products) else features,
-            np.eye(domain.size)[self._inputs],
-        )
+        basis, widen = features.basis, np.eye(domain.size)[self._inputs]
         monomials = np.append(0, 1 + self._inputs)[basis.monomials]
         basis = replace(
             basis,

@@ -10,10 +10,11 @@ from sdefit.arrays import Array
 from sdefit.fitting.budget import affordable
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.evidence import Prior
-from sdefit.fitting.rows import Effort, Rows
+from sdefit.fitting.rows import Effort
 from sdefit.fitting.selection import Choice, select
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.solve import Posterior, constrain_softly, solve_ridge
+from sdefit.fitting.sources import Rows
 from sdefit.fitting.terms import Bumps, Menu, block_diagonal, is_affine, lay_out
 from sdefit.kernels.domain import TIME, Domain
 from sdefit.kernels.parallel import map_blocks
@@ -33,10 +34,6 @@ class Outcome:
     choices: list[Choice]
     evidence: float = 0.0
     n_rows: int = 0
-
-    @property
-    def menus(self) -> list[Menu]:
-        return [choice.menu for choice in self.choices]
 
     @property
     def kernels(self) -> list[tuple[Menu, Bumps, Prior]]:
@@ -92,16 +89,16 @@ class Rounds:
         chosen, posteriors, evidences = zip(*solved, strict=True)
         weights = whitening @ np.concatenate([posterior.mean for posterior in posteriors])
         spread = whitening @ block_diagonal([posterior.spread for posterior in posteriors]).toarray()
-        model, kinds = pilot.model, {menu.is_drift for menu in menus}
+        model, new_drift, new_diffusion = pilot.model, menus[0].is_drift, not menus[-1].is_drift
         could_be_final = effort is Effort.ALL or self.rows.couples_outputs
         kept = spread if could_be_final else spread[:, :0]
-        if False in kinds:
+        if new_diffusion:
             weights = constrain_softly(Posterior(weights, spread), layout, self.support, self._floor)
             model = replace(model, diffusion_field=layout.diffusion_field(weights, kept))
-        if True in kinds:
+        if new_drift:
             model = replace(model, drift_field=layout.drift_field(weights, kept, self.support))
         choices = [choice for group in chosen for choice in group]
-        choices += [choice for choice in pilot.choices if choice.menu.is_drift not in kinds]
+        choices += [c for c in pilot.choices if not (new_drift if c.menu.is_drift else new_diffusion)]
         choices.sort(key=lambda choice: not choice.menu.is_drift)
         return Outcome(model, choices, sum(evidences), systems[0].count)
 

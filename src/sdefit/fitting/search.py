@@ -6,14 +6,13 @@ from itertools import filterfalse, islice
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.menus import Menus, wants_detail
 from sdefit.fitting.rounds import Outcome, Rounds
-from sdefit.fitting.rows import Effort, Rows
+from sdefit.fitting.rows import Effort
 from sdefit.fitting.settings import Settings
+from sdefit.fitting.sources import Rows
 from sdefit.fitting.terms import CONSTANT, Menu, is_joint
 from sdefit.fitting.transition.free_runs import FreeRuns
-from sdefit.fitting.transition.rows import TransitionRows
 from sdefit.fitting.weak.rows import WeakRows
 from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import map_blocks
@@ -44,10 +43,10 @@ class Search:
         outcome = self.rounds.both(last, self.menus.settled(last.choices, self._waves), Effort.ALL)
         if self.settings.ridge is not None:
             return self._one_kernel(outcome, outcome.finest_rates)
-        if isinstance(self.rows, WeakRows) and not outcome.is_affine:
-            return self._best_forecaster(outcome, history, self.rows.forecasts())
-        if isinstance(self.rows, TransitionRows) and (runs := self.rows.free_runs_if_in_doubt(outcome.model)):
-            return self._linear_if_safer(outcome, runs)
+        if self.rows.snapshots and not outcome.is_affine:
+            outcome = self._best_forecaster(outcome, history, self.rows.snapshots)
+        if self.rows.paths and (runs := self.rows.paths.free_runs_if_in_doubt(outcome.model)):
+            outcome = self._linear_if_safer(outcome, runs)
         return outcome
 
     def _linear(self, menus: list[Menu]) -> Outcome:
@@ -81,15 +80,15 @@ class Search:
                 )
                 if not outcome.model.diffusion_field.inputs.any():
                     break
-        self._waves = [w * float(self.domain.scale[TIME]) for w in self.rows.frequencies(outcome.model)]
+        if paths := self.rows.paths:
+            self._waves = [w * float(self.domain.scale[TIME]) for w in paths.frequencies(outcome.model)]
         for effort in (Effort.GLANCE, Effort.SAMPLE):
             outcome = self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), effort)
-        if isinstance(self.rows, TransitionRows):
-            if self.rows.withdraw_false_sensor(outcome.model):
-                return self._choose_inputs(self._linear(self.menus.affine()))
-            if TIME in self.menus.inputs and self.rows.time_is_a_proxy(outcome.model):
-                self.menus.inputs.remove(TIME)
-                return self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), Effort.SAMPLE)
+        if paths and paths.withdraw_false_sensor(outcome.model):
+            return self._choose_inputs(self._linear(self.menus.affine()))
+        if paths and TIME in self.menus.inputs and paths.time_is_a_proxy(outcome.model):
+            self.menus.inputs.remove(TIME)
+            return self.rounds.both(outcome, self.menus.wide(outcome.choices, self._waves), Effort.SAMPLE)
         return outcome
 
     def _choose_scales(self, outcome: Outcome) -> list[Outcome]:
@@ -132,14 +131,15 @@ class Search:
         tuned = runs.tuned(linear.model.drift_field)
         if runs.prefers(outcome.model.drift_field, tuned):
             return outcome
+        if self.rows.couples_outputs:  # the snapshots' rows have fixed the drift together with the diffusion
+            return linear
         linear = self.rounds.refit(linear, self.menus.wide(linear.choices, [])[self.n :], Effort.SAMPLE)
         linear = self.rounds.refit(linear, self.menus.settled(linear.choices, [])[self.n :], Effort.ALL)
         return replace(linear, model=_with_drift(linear.model, tuned))
 
-    def _best_forecaster(
-        self, outcome: Outcome, earlier: list[Outcome], forecasts: list[Forecast]
-    ) -> Outcome:
+    def _best_forecaster(self, outcome: Outcome, earlier: list[Outcome], snapshots: WeakRows) -> Outcome:
         """Rows hold only where the data is, so a model can fit them and still send paths astray."""
+        forecasts = snapshots.forecasts()
 
         def error(candidate: Outcome) -> float:
             return float(np.mean(list(map_blocks(lambda trial: trial.error(candidate.model), forecasts))))

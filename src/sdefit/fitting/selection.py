@@ -10,10 +10,7 @@ import numpy as np
 
 from sdefit.arrays import Array
 from sdefit.fitting.equations import NormalEquations
-from sdefit.fitting.evidence import (
-    Prior,
-    carried_over,
-)
+from sdefit.fitting.evidence import Prior, carried_over
 from sdefit.fitting.greedy import GreedySearch, Slot
 from sdefit.fitting.terms import Bumps, Menu, Monomial, Term, Wave, is_affine, is_joint
 from sdefit.kernels.domain import TIME

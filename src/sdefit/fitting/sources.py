@@ -1,8 +1,9 @@
-"""Which rows each experiment gives, and the sum of two kinds."""
+"""Which rows each experiment gives, and all of them as one regression."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -12,12 +13,66 @@ from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout
-from sdefit.fitting.rows import Effort, Rows, TooLittleData
+from sdefit.fitting.rows import Effort, TooLittleData
 from sdefit.fitting.settings import Method, Settings
 from sdefit.fitting.transition.rows import TransitionRows
 from sdefit.fitting.weak.rows import WeakRows
 from sdefit.kernels.parallel import Executor
 from sdefit.model.learned import LearnedSDE
+
+Kind = TypeVar("Kind", TransitionRows, WeakRows)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Paths, snapshots or both, as rows of a regression whose noise has been scaled to one."""
+
+    paths: TransitionRows | None
+    snapshots: WeakRows | None
+
+    @property
+    def _kinds(self) -> list[TransitionRows | WeakRows]:
+        return [kind for kind in (self.paths, self.snapshots) if kind]
+
+    @property
+    def method(self) -> str:
+        return "+".join(kind.method for kind in self._kinds)
+
+    @property
+    def names(self) -> Names:
+        return self._kinds[0].names
+
+    @property
+    def count(self) -> int:
+        """How many steps and individuals there are."""
+        return sum(kind.count for kind in self._kinds)
+
+    @property
+    def couples_outputs(self) -> bool:
+        """Whether one row involves several outputs, so that they must be solved together."""
+        return self.snapshots is not None
+
+    @property
+    def inputs(self) -> Array:
+        """A sample of the inputs (D, P) in random order; the first few span their whole range."""
+        samples = [kind.inputs for kind in self._kinds]
+        in_turn = np.argsort(np.concatenate([np.arange(z.shape[1]) for z in samples]), kind="stable")
+        return np.hstack(samples).take(in_turn, axis=1)
+
+    def typical_size(self, pattern: Array) -> float:
+        """An order of magnitude for the output with this pattern."""
+        return max(kind.typical_size(pattern) for kind in self._kinds)
+
+    def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
+        """One system for all outputs if they are coupled, else one for each.
+
+        `pilot` is the best model so far. It sets the rows' weights and their higher-order corrections.
+        """
+        separate = self.paths.equations(layout, pilot, effort) if self.paths else []
+        if not self.snapshots:
+            return separate
+        coupled = self.snapshots.equations(layout, pilot, effort)
+        return [joined(separate) + coupled if separate else coupled]
 
 
 def rows_from(
@@ -28,72 +83,27 @@ def rows_from(
     executor: Executor | None,
     device: Device,
 ) -> Rows:
-    paths: list[Experiment | Shard] = [
-        *(run for run in experiments if run.tracked and method != "weak"),
-        *shards,
-    ]
+    tracked = [run for run in experiments if run.tracked and method != "weak"]
+    paths: list[Experiment | Shard] = [*tracked, *shards]
     snapshots = [run for run in experiments if not run.tracked or method == "weak"]
     if snapshots and method == "transition":
         raise ValueError('method="transition" needs tracked paths, and some runs are snapshots; use "auto"')
     if not snapshots:
-        return TransitionRows(paths, settings, executor, device)
-    if paths:
-        tracked = _if_usable(lambda: TransitionRows(paths, settings, executor, device))
-        if tracked is not None:
-            clouds = _if_usable(lambda: WeakRows(snapshots, executor, device))
-            return tracked if clouds is None else MixedRows(tracked, clouds)
+        return Rows(TransitionRows(paths, settings, executor, device), None)
+    if paths and (steps := _if_usable(lambda: TransitionRows(paths, settings, executor, device))):
+        check_same_system(steps.names, snapshots[0].names, "the snapshots' experiment")
+        return Rows(steps, _if_usable(lambda: WeakRows(snapshots, executor, device)))
     if np.any(settings.sensor_noise):
         raise ValueError("sensor_noise can be separated only on tracked paths; leave it out for snapshots")
-    return WeakRows(snapshots, executor, device)
+    return Rows(None, WeakRows(snapshots, executor, device))
 
 
-def _if_usable(build: Callable[[], Rows]) -> Rows | None:
+def _if_usable(build: Callable[[], Kind]) -> Kind | None:
     try:
         return build()
     except TooLittleData as reason:
         warnings.warn(f"some runs are left out: {reason}", stacklevel=2)
         return None
-
-
-@dataclass(frozen=True)
-class MixedRows:
-    """Paths and snapshots of one system."""
-
-    paths: Rows
-    snapshots: Rows
-    method = "transition+weak"
-    couples_outputs = True
-
-    def __post_init__(self) -> None:
-        check_same_system(self.paths.names, self.snapshots.names, "the snapshots' experiment")
-
-    @property
-    def names(self) -> Names:
-        return self.paths.names
-
-    @property
-    def count(self) -> int:
-        return self.paths.count + self.snapshots.count
-
-    @property
-    def inputs(self) -> Array:
-        first, second = self.paths.inputs, self.snapshots.inputs
-        order = np.argsort(np.concatenate([np.arange(z.shape[1]) for z in (first, second)]), kind="stable")
-        return np.hstack([first, second])[:, order]
-
-    def typical_size(self, pattern: Array) -> float:
-        return max(self.paths.typical_size(pattern), self.snapshots.typical_size(pattern))
-
-    def frequencies(self, pilot: LearnedSDE) -> list[float]:
-        return self.paths.frequencies(pilot)
-
-    @property
-    def sensor_noise(self) -> Array:
-        return self.paths.sensor_noise
-
-    def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
-        (coupled,) = self.snapshots.equations(layout, pilot, effort)
-        return [joined(self.paths.equations(layout, pilot, effort)) + coupled]
 
 
 def joined(systems: list[NormalEquations]) -> NormalEquations:

@@ -38,6 +38,11 @@ class Basis:
         return cls(domain, kernel, np.empty((0, 3), int), no_bumps, no_bumps, np.empty((0, 2)))
 
     @property
+    def basis(self) -> "Basis":
+        """Itself, so that either kind of `Features` has one."""
+        return self
+
+    @property
     def size(self) -> int:
         return len(self.monomials) + len(self.centres) + len(self.waves)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array, namespace
+from sdefit.arrays import Array, namespace, scale_of, varies
 
 TIME = 0
 # Nonlinear terms are trusted this far past the data, as a share of its range. A state's range ends in
@@ -35,10 +35,8 @@ class Domain:
     @classmethod
     def around(cls, z: Array, n_states: int) -> "Domain":
         """The domain of a sample of inputs (D, P)."""
-        low, high, mean = z.min(1), z.max(1), z.mean(1)
-        varies = high - low > 1e-13 * np.abs(mean)
-        scale = np.where(varies, z.std(1), np.where(mean == 0, 1, np.abs(mean)))
-        return cls(n_states, mean, scale, low, np.where(varies, high, low))
+        low = z.min(1)
+        return cls(n_states, z.mean(1), scale_of(z.T), low, np.where(varies(z.T), z.max(1), low))
 
     @property
     def size(self) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.arrays import Array, as_floats, varies
 from sdefit.data.experiment import Experiment
 from sdefit.kernels.parallel import block_slices
 from sdefit.kernels.radial import exponent_matrix
@@ -35,14 +35,12 @@ class _Smoothed:
     @classmethod
     def of(cls, cloud: Array, t: float) -> "_Smoothed":
         count, n = cloud.shape
-        mean, spread = cloud.mean(0), cloud.std(0)
-        flat = (spread <= 1e-12 * np.abs(mean)).any()
-        if flat or np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(cloud.T)))[0] < 1e-12:
+        if not varies(cloud).all() or np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(cloud.T)))[0] < 1e-12:
             raise ValueError(
                 f"the forecast has no density at t = {t:g}, where its paths do not spread in every "
                 "direction; ask for a later time, or start from samples of an initial law"
             )
-        factor = np.linalg.cholesky(np.atleast_2d(np.cov(cloud.T)))
+        mean, factor = cloud.mean(0), np.linalg.cholesky(np.atleast_2d(np.cov(cloud.T)))
         whitened = np.linalg.solve(factor, (cloud - mean).T).T
         held = np.arange(count) % max(count // _HELD_OUT, 4) == 0
 

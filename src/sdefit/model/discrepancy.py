@@ -76,10 +76,7 @@ class Discrepancy:
     def features(self, z: Any) -> Any:
         """Features (w, P), whose squares sum to that of `growth`."""
         xp, growth = namespace(z), self.growth(z)
-        away, waves = (
-            growth > 0,
-            xp.asarray(self.waves.T),
-        )  # cosines are slow, and most points are on the data
+        waves, away = xp.asarray(self.waves.T), growth > 0  # cosines are slow; most points are on the data
         angles = self.domain.standardise(z).T[away] @ waves[:-1, :] + waves[-1:, :]
         features = xp.zeros((z.shape[1], len(self.waves)), dtype=z.dtype)
         features[away] = xp.cos(angles) * (growth[away][:, None] * (2 / len(self.waves)) ** 0.5)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, scale_of
 
 _OBLIQUE_DIRECTIONS = 6
 _LEAST_SPREAD = 0.01  # of the spread over all times, for a time at which all individuals agree
@@ -15,9 +15,7 @@ def law_distance(observed: Sequence[Array], forecast: Sequence[Array]) -> float:
 
     It is averaged over each state's axis and, with several states, six fixed oblique directions.
     """
-    pooled = np.concatenate(observed)
-    n, scale = pooled.shape[1], pooled.std(0)
-    scale = np.where(scale > 1e-12 * np.abs(pooled[0]), scale, np.where(pooled[0], np.abs(pooled[0]), 1))
+    n, scale = observed[0].shape[1], scale_of(np.concatenate(observed))
     oblique = np.random.default_rng(0).normal(size=(n, _OBLIQUE_DIRECTIONS if n > 1 else 0))
     directions = np.hstack([np.eye(n), oblique]).T / scale
     distances = []

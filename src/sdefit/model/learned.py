@@ -13,6 +13,7 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.domain import TIME, Domain, stack_inputs
 from sdefit.model import intervals, storage
+from sdefit.model.arguments import as_inputs, check_channels
 from sdefit.model.discrepancy import Discrepancy
 from sdefit.model.draws import Departure
 from sdefit.model.field import Field
@@ -89,7 +90,7 @@ class LearnedSDE(SDE):
         ValueError
             For a fit to snapshots alone, which do not identify the drift; use `forecast_interval`.
         """
-        time, states, controls, single = self._arguments(t, x, u)
+        time, states, controls, single = as_inputs(self.names, t, x, u)
         ends = intervals.drift_interval(self, stack_inputs(time, states.T, controls.T), level)
         return Interval(*(end[0] for end in ends)) if single else ends
 
@@ -97,7 +98,7 @@ class LearnedSDE(SDE):
         self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None, *, level: float = 0.9
     ) -> Interval:
         """As `drift_interval`, around each entry of `diffusion(t, x, u)`."""
-        time, states, controls, single = self._arguments(t, x, u)
+        time, states, controls, single = as_inputs(self.names, t, x, u)
         ends = intervals.diffusion_interval(self, stack_inputs(time, states.T, controls.T), level)
         return Interval(*(end[0] for end in ends)) if single else ends
 
@@ -124,7 +125,7 @@ class LearnedSDE(SDE):
         return self.drift_field.trends_in_time or self.diffusion_field.trends_in_time
 
     def coefficients(self, t: float, x: Any, u: Any) -> tuple[Any, Any]:
-        self._check_channels(u.shape[0])
+        check_channels(self.names, u.shape[0])
         z = stack_inputs(t, x, u)
         return self._departed(z) if self.departure else (self.drift_field(z), self.diffusion_at(z))
 

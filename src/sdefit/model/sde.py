@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Device, Seed, as_floats, as_times, device_namespace
-from sdefit.data.controls import Constant, Control, ControlLike, as_control
+from sdefit.arrays import Array, Device, Seed, as_times, device_namespace
+from sdefit.data.controls import Control, ControlLike, as_control
 from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.parallel import Executor, map_blocks, slices
-from sdefit.limits import MAX_SIMULATED_VALUES
+from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
 from sdefit.model.density import ForecastDensity
 from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
 from sdefit.model.score import Score, score
@@ -56,13 +56,13 @@ class SDE:
 
         A single state (n,) gives a result without the first axis.
         """
-        time, states, controls, single = self._arguments(t, x, u)
+        time, states, controls, single = as_inputs(self.names, t, x, u)
         b = self._drift(time, states, controls)
         return b[0] if single else b
 
     def diffusion(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None) -> Array:
         """`a = σσᵀ` (P, n, n), with arguments as for `drift`."""
-        time, states, controls, single = self._arguments(t, x, u)
+        time, states, controls, single = as_inputs(self.names, t, x, u)
         a = np.array(self._diffusion(time, states, controls))
         return a[0] if single else a
 
@@ -111,7 +111,7 @@ class SDE:
         device_namespace(device)
         start, held = self.initial_paths(x0, as_control(control), n_paths, len(grid), generator)
         held.check_covers(grid)
-        held = self._fit_control(held)
+        held = on_every_channel(self.names, held)
         models = [self.draw(generator) for _ in range(UNCERTAIN_MODELS)] if uncertainty else [self]
         stride, count = len(models), len(start)
         parts = [
@@ -255,79 +255,14 @@ class SDE:
             )
         return np.broadcast_to(a, shape)
 
-    def _arguments(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None) -> tuple[Any, Array, Array, bool]:
-        """Time, states (P, n), controls (P or 1, d), and whether `x` was a single state."""
-        states = np.asarray(x, dtype=float)
-        single = states.ndim < 2
-        states = self._as_states(states, "x")
-        time = t if isinstance(t, float) else np.asarray(t, dtype=float)
-        if not isinstance(time, float) and time.shape not in ((), (len(states),)):
-            raise ValueError(f"t must be a number or have shape ({len(states)},), not {time.shape}")
-        controls = np.empty(0) if u is None else np.asarray(u, dtype=float)
-        controls = self._all_channels(controls)[None] if controls.ndim < 2 else controls
-        if controls.ndim != 2 or len(controls) not in (1, len(states)):
-            raise ValueError(f"u must have shape (d,) or ({len(states)}, d), not {controls.shape}")
-        self._check_channels(controls.shape[1])
-        return time, states, controls, single
-
-    def _as_states(self, values: Array, name: str) -> Array:
-        states = values.reshape(1, -1) if values.ndim < 2 else values
-        n = len(self.names.state) if self.names else states.shape[-1]
-        if states.ndim != 2 or states.shape[1] != n:
-            raise ValueError(
-                f"{name} must have shape ({n},) or (P, {n}), one state a row, not {values.shape}"
-            )
-        return states
-
-    def _all_channels(self, value: Array) -> Array:
-        """A scalar control applies to every channel."""
-        if value.ndim:
-            return value
-        return np.full(max(len(self.names.control), 1) if self.names else 1, value)
-
-    def _check_channels(self, count: int) -> None:
-        if self.names and count != len(self.names.control):
-            raise ValueError(
-                f"the model has {len(self.names.control)} control channels {list(self.names.control)}, "
-                f"but the control given has {count}; pass one value for each"
-            )
-
-    def _fit_control(self, control: Control) -> Control:
-        if isinstance(control, Constant) and len(control.value) == 1:
-            return Constant(self._all_channels(control.value.reshape(())))
-        return control
-
     def initial_samples(self, x0: ArrayLike) -> Array:
         """`x0` as checked samples (Q, n)."""
-        samples = self._as_states(as_floats(x0, "x0"), "x0")
-        if not samples.size:
-            raise ValueError("x0 is empty; give one state, or samples of the initial law")
-        return samples
+        return as_samples(self.names, x0)
 
     def initial_paths(
         self, x0: ArrayLike, control: Control, n_paths: int | None, n_times: int, rng: np.random.Generator
     ) -> tuple[Array, Control]:
-        """One starting state per path, and the control with one record per path if it has several."""
-        samples = self.initial_samples(x0)
-        if control.n_paths and len(samples) == 1:
-            samples = np.repeat(samples, control.n_paths, axis=0)
-        if control.n_paths not in (None, len(samples)):
-            raise ValueError(
-                f"the control has records for {control.n_paths} paths, but x0 has {len(samples)}"
-            )
-        count = (len(samples) if len(samples) > 1 else 1000) if n_paths is None else n_paths
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise ValueError(f"n_paths must be a positive whole number, not {count!r}")
-        if int(count) * n_times * samples.shape[1] > MAX_SIMULATED_VALUES:
-            raise ValueError(
-                f"{count:,} paths at {n_times:,} times exceed the limit of {MAX_SIMULATED_VALUES:,} values "
-                "in one simulation; ask for fewer output times (accuracy is the same) or fewer paths"
-            )
-        rounds, extra = divmod(int(count), len(samples))
-        rows = np.concatenate(
-            [np.tile(np.arange(len(samples)), rounds), rng.choice(len(samples), extra, False)]
-        )
-        return samples[rows], control.for_paths(rows)
+        return starting_rows(self.initial_samples(x0), control, n_paths, n_times, rng)
 
 
 def warn_outside(findings: list[str], subject: str) -> None:

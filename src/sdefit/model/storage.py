@@ -38,16 +38,16 @@ def save(model: Any, path: PathLike) -> None:
     header = {"names": asdict(model.names), "record": asdict(model.record)}
     arrays = {"floor": model.floor, "support": model.support}
     for name, field in (("drift", model.drift_field), ("diffusion", model.diffusion_field)):
-        basis = field.features.basis if isinstance(field.features, Products) else field.features
-        header[name] = {"kernel": basis.kernel.name}
-        arrays |= {f"{name}.{key}": array for key, array in _field_arrays(field, basis).items()}
+        header[name] = {"kernel": field.features.basis.kernel.name}
+        arrays |= {f"{name}.{key}": array for key, array in _field_arrays(field).items()}
     if drawn := model.departure:
         arrays |= {f"departure.{key}": getattr(drawn.discrepancy, key) for key in _DISCREPANCY_ARRAYS}
         arrays["departure.weights"] = drawn.weights
     write_archive(path, header, arrays)
 
 
-def _field_arrays(field: Field, basis: Basis) -> dict[str, Array]:
+def _field_arrays(field: Field) -> dict[str, Array]:
+    basis = field.features.basis
     return {
         **{key: getattr(basis.domain, key) for key in _DOMAIN_ARRAYS},
         **{key: getattr(basis, key) for key in ("monomials", "centres", "rates", "waves")},

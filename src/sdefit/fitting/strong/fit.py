@@ -7,7 +7,7 @@ from functools import partial
 
 from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
-from sdefit.fitting.hard import harden
+from sdefit.fitting.hard.fit import harden
 from sdefit.fitting.layout import Layout
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.strong.bandwidths import choose_bandwidths

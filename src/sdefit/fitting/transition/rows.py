@@ -35,7 +35,6 @@ _HIDDEN_STATE = 1.5  # the memory factor from which the Markov property is in do
 
 class TransitionRows:
     method = "transition"
-    couples_outputs = False
 
     def __init__(
         self,
@@ -51,22 +50,18 @@ class TransitionRows:
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
         self._stride = 1
         if self._pinned_sensor is None or self._pinned_sensor.any():
-            self._stride, sensor = choose_stride(
-                found.excerpt, found.count, n, found.sample.start[1 : 1 + n].var(1)
-            )
+            variances = found.sample.start[1 : 1 + n].var(1)
+            self._stride, sensor = choose_stride(found.excerpt, found.count, n, variances)
         if self._stride > 1:
             self._pinned_sensor = sensor if self._pinned_sensor is None else self._pinned_sensor
             found = survey(self._parts, executor, self._stride)
-        self._sample, self._excerpt, self._is_whole = (
-            found.sample,
-            found.excerpt,
-            len(found.sample) == found.count,
-        )
+        self._sample, self._excerpt = found.sample, found.excerpt
+        self._is_whole = len(found.sample) == found.count
         self._glance = self._sample[:_GLANCE_STEPS]
         self._pace = Pace.of(self._glance, found.slowest)
-        self.sensor_noise, self._doubted = np.zeros(len(self.names.state)), False
+        self._doubted = False  # whether some round has shown signs of a hidden state
         trust = self._pace.trust(self._glance.durations)
-        moves = (self._glance.end - self._glance.start)[1 : 1 + len(self.names.state)]
+        moves = (self._glance.end - self._glance.start)[1 : 1 + n]
         self._roughness = moves**2 @ trust / (self._glance.durations @ trust)
 
     @property
@@ -81,6 +76,7 @@ class TransitionRows:
         return float(sizes.max())
 
     def frequencies(self, pilot: LearnedSDE) -> list[float]:
+        """Angular frequencies at which something may force the system periodically."""
         steps = self._sample[: 2 * _GLANCE_STEPS]
         residuals = Residuals(steps, pilot, self._pace)
         affine = pilot.domain.standardise(steps.start)
@@ -94,7 +90,6 @@ class TransitionRows:
             work = layout.drift_features.size * 200 + max(len(o.columns) for o in layout.outputs) ** 2
             steps = steps[: max(_SAMPLE_WORK // work, _GLANCE_STEPS)]
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
-        self.sensor_noise = np.sqrt(noise.sensor)
         copies = min(self._stride, INTERLEAVED)  # interleaved records repeat one path's own noise
         noise = replace(
             noise,
@@ -107,20 +102,23 @@ class TransitionRows:
         if effort is not Effort.ALL or self._is_whole:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)
             return job.equations(sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), total))
-        for done, sums in enumerate(
-            map_blocks(partial(_accumulate, job, self._stride), self._parts, self._executor)
-        ):
+        each = map_blocks(partial(_accumulate, job, self._stride), self._parts, self._executor)
+        for done, sums in enumerate(each):
             announce("fitting all the steps", done / len(self._parts))
             total += sums
         return job.equations(total)
 
+    def sensor_noise(self, model: LearnedSDE) -> Array:
+        """The standard deviation of each state's measurement noise."""
+        return np.sqrt(self._noise(model, self._sample).sensor)
+
     def withdraw_false_sensor(self, pilot: LearnedSDE) -> bool:
         """Stop separating measurement noise if it does not behave like a sensor's, and say whether so."""
-        if self._pinned_sensor is not None or not self.sensor_noise.any():
+        if self._pinned_sensor is not None or not self._noise(pilot, self._glance).sensor.any():
             return False
         residuals = Residuals(self._excerpt, pilot, self._pace)
         if withdraw := contradicts_a_sensor(self._excerpt, residuals.current * residuals.trust):
-            self._pinned_sensor, self._doubted = np.zeros_like(self.sensor_noise), True
+            self._pinned_sensor, self._doubted = np.zeros(len(self.names.state)), True
         return withdraw
 
     def time_is_a_proxy(self, pilot: LearnedSDE) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy.linalg import block_diag
 
-from sdefit.arrays import Array, Device, namespace
+from sdefit.arrays import Array, Device, namespace, scale_of
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
@@ -37,11 +37,10 @@ Series: TypeAlias = tuple[Array, list[Array], Control]
 
 class WeakRows:
     method = "weak"
-    couples_outputs = True
 
     def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
         self._executor, self._device = executor, device
-        self.names, self.sensor_noise = runs[0].names, np.zeros(runs[0].n_states)
+        self.names = runs[0].names
         if runs[0].n_states > MAX_SNAPSHOT_STATES:
             raise ValueError(
                 f"the snapshots have {runs[0].n_states} states, and the limit is {MAX_SNAPSHOT_STATES}, "
@@ -54,8 +53,7 @@ class WeakRows:
                 "the weak form needs two times with at least two individuals each in some experiment; "
                 'for a single tracked path, use method="transition"'
             )
-        some = np.vstack([cloud[:20] for _, clouds, _ in stretches for cloud in clouds])
-        scale = np.where(np.ptp(some, axis=0) > 1e-13 * np.abs(some[0]), some.std(0), np.abs(some[0]) + 1)
+        scale = scale_of(np.vstack([cloud[:20] for _, clouds, _ in stretches for cloud in clouds]))
         announce("summarising the snapshots")
         shuffled = [stretches[i] for i in np.random.default_rng(0).permutation(len(stretches))]
         self._windows = windows = _summarised(shuffled, scale)
@@ -86,10 +84,7 @@ class WeakRows:
         sizes = np.sqrt(self._speeds * self._widths)
         return float((np.outer(sizes, sizes)[pattern != 0] / pattern[pattern != 0]).max())
 
-    def frequencies(self, pilot: LearnedSDE) -> list[float]:
-        return []
-
-    def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
+    def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> NormalEquations:
         if layout.size > MAX_COUPLED_UNKNOWNS:
             raise ValueError(
                 f"this fit to snapshots has {layout.size:,} unknowns, and the limit is "
@@ -106,7 +101,7 @@ class WeakRows:
         )
         executor = self._executor if effort is Effort.ALL else None
         job = partial(_equations, layout, noise, jacobian, self._device)
-        return [reduce(add, map_blocks(job, self._within(effort), executor))]
+        return reduce(add, map_blocks(job, self._within(effort), executor))
 
     def forecasts(self) -> list[Forecast]:
         """A few of the experiments, to simulate."""

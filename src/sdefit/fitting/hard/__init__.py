@@ -1,0 +1,1 @@
+"""The hard constraint: a diffusion that is positive semidefinite by construction."""
