@@ -13,7 +13,7 @@ from saved_models import relaxation_model
 
 import sdefit
 from sdefit.cli import main
-from sdefit.cli.scenario import parse_times
+from sdefit.cli.values import parse_times
 
 NAMES = sdefit.Names("sec", ("level",), ("valve",))
 COLUMNS = "--time sec --state level --control valve --path path"
@@ -23,6 +23,7 @@ COLUMNS = "--time sec --state level --control valve --path path"
 def run(tmp_path, monkeypatch, capsys):
     """Run a command in a folder that holds `model.npz`, and return stdout, or stderr if it is to fail."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sdefit.cli.terminal._QUIET_SECONDS", np.inf)  # or a slow machine prints progress
     relaxation_model(NAMES).save("model.npz")
 
     def run_command(line, status=0):
@@ -76,6 +77,26 @@ def test_x0_from_one_experiment_of_a_table(run):
     assert table.select("sec", "valve").unique().sort("sec").rows() == [(3, 0.5), (4, 0.5)]
 
 
+@pytest.mark.parametrize(
+    ("options", "time", "levels"),
+    [
+        ("", 1, [1, 5]),
+        ("--times 0,4 --control 0", 0, [1, 5]),
+        ("--times 2,4", 2, [2, 6]),
+        ("--times 3.5,4", 3.5, [3]),
+        ("--times 9,10 --control 0", 9, [4, 8]),
+        ("--control u.csv", 2, [2, 6]),
+    ],
+)
+def test_a_forecast_starts_from_what_was_observed_at_its_first_time(run, options, time, levels):
+    table = {"id": [0] * 4 + [1] * 4, "sec": [1, 2, 3, 4] * 2, "level": [1, 2, 3, 4, 5, 6, None, 8]}
+    pl.DataFrame(table).with_columns(valve="sec").write_csv("log.csv")
+    Path("u.csv").write_text("sec,valve\n2,0\n3,0\n")
+    run(f"simulate model.npz --x0 log.csv --path id --paths 4 -o out.csv {options}")
+    first = pl.read_csv("out.csv").group_by("path").first()
+    assert (set(first["sec"]), set(first["level"])) == ({time}, set(levels))
+
+
 def test_timestamps_and_awkward_names_travel_to_the_output(run):
     names = sdefit.Names("path", ("=[red]x\x1b",), ("u",), "hours", "2024-03-01T00:00:00+00:00")
     relaxation_model(names).save("model.npz")
@@ -103,6 +124,12 @@ def test_a_warning_is_one_plain_line(run):
     assert run.stderr.count("\n") == 1
 
 
+def test_a_long_job_tells_a_log_how_far_it_is(run, monkeypatch):
+    monkeypatch.setattr("sdefit.cli.terminal._QUIET_SECONDS", -1)
+    run("simulate model.npz --x0 0 --control 0 --times 0,1 --paths 10 -o out.csv")
+    assert "writing: 0%\n" in run.stderr
+
+
 @pytest.mark.parametrize("how", ["", "--stream"])
 def test_fit_recovers_the_model_and_score_reads_its_columns(run, how):
     write_training_data("log.parquet")
@@ -115,9 +142,10 @@ def test_fit_recovers_the_model_and_score_reads_its_columns(run, how):
     assert run("score fitted.npz log.parquet --path path").strip() == str(expected).strip()
 
 
-def test_a_cluster_gives_the_local_results(run):
+def test_a_cluster_gives_the_local_results(run, monkeypatch):
     from distributed import LocalCluster
 
+    monkeypatch.setattr("sdefit.cli.cluster._CONNECT_SECONDS", 600)
     write_training_data("log.parquet")
     simulate = "simulate model.npz --x0 0 --control 1 --times 0,1"
     run(f"fit log.parquet {COLUMNS} --stream -o local.npz")
@@ -150,11 +178,17 @@ def test_a_cluster_gives_the_local_results(run):
         ("fit log.csv --time sec --state level --kernel cubic -o m.npz", 1, "'matern'"),
         ("fit log.csv --time sec --state level --method magic -o m.npz", 2, "--method"),
         ("fit log.csv --time sec --state level", 2, "--output"),
+        ("fit log.csv --time sec --state level valve -o m.npz", 2, "with commas"),
         ("score log.csv log.csv", 1, "not an sdefit model"),
         ("simulate model.npz --x0 log.csv --control 1 -o log.csv", 1, "overwrite the input"),
         ("simulate model.npz --x0 0 --control 1 -o model.npz", 1, "overwrite the input"),
         ("simulate model.npz --x0 0 --control 1 -o out.png", 1, "must end in"),
         ("simulate model.npz --x0 0,1 --control 1", 1, "--x0 must be a number for each of level"),
+        (f"simulate model.npz --x0 {'0,' * 200}x -o out.csv", 1, "--x0 must be a number"),
+        ("simulate model.npz --x0 log.csv --snapshots --state level,valve --control 0", 1, "were expected"),
+        ("simulate model.npz --x0 0 --control 1 --path id", 1, "need a table"),
+        ("suggest model.npz --x0 0 --safe-box 2:1", 1, "--safe-box must be LOW:HIGH"),
+        ("suggest model.npz --x0 0 --bounds 0:_", 1, "--bounds must limit each control"),
         ("simulate model.npz --x0 0", 1, "give --control"),
         ("simulate model.npz --x0 0 --control 1 --times 5:1:1", 1, "STOP after START"),
         ("simulate model.npz --x0 0 --control 1 --times soon", 1, "START:STOP:STEP"),
@@ -184,6 +218,7 @@ def test_ctrl_c_while_writing_leaves_no_file(run, monkeypatch):
 
 def test_help_loads_no_table_library():
     command = [sys.executable, "-X", "importtime", "-m", "sdefit", "fit", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    terminal = os.environ | {"COLUMNS": "120", "NO_COLOR": "1", "PYTHONIOENCODING": "utf-8"}
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", env=terminal, check=True)
     assert "--snapshots" in result.stdout
     assert "polars" not in result.stderr

@@ -134,9 +134,25 @@ def test_pandas_with_a_zoned_index_nullable_cells_and_categories():
 
 
 def test_durations_are_seconds_and_columns_may_be_numbered():
-    frame = pd.DataFrame({0: pd.to_timedelta([0, 1500], unit="ms"), 1: [True, False]})
-    (run,) = sdefit.read(frame, time=0, state=1)
-    assert (run.times.tolist(), run.states.ravel().tolist()) == ([0, 1.5], [1, 0])
+    columns = {0: np.array([0, 1500], "m8[ns]"), 1: [True, False]}
+    for table in (columns, pd.DataFrame(columns)):
+        (run,) = sdefit.read(table, time=0, state=1)
+        assert_allclose([run.times, run.states.ravel()], [[0, 1.5e-6], [1, 0]])
+
+
+def test_a_position_never_picks_another_column_than_was_meant():
+    with pytest.raises(ValueError, match="called 1 and another at position 1"):
+        sdefit.read({1: [0, 1], 2: [7, 8], 3: [3, 4]}, time=1, state=2)
+    with pytest.raises(ValueError, match=r"dataframe 2 has states \['y', 'x'\]"):
+        sdefit.read([{"x": [1], "y": [2]}, {"y": [2], "x": [1]}], dt=1, state=[0, 1])
+
+
+def test_identifiers_stay_apart_and_a_missing_one_is_not_a_path():
+    table, options = {"t": [0, 1, 2], "x": [1, 2, None]}, {"time": "t", "state": "x", "path": "id"}
+    for ids in (pd.array([2**60, 2**60 + 1, None], "Int64"), ["EU", "NA", "NA"]):
+        assert sum(len(run.states) for run in sdefit.read(pd.DataFrame(table | {"id": ids}), **options)) == 2
+    with pytest.raises(ValueError, match=r"row 1 .*'id': the cell is empty"):
+        sdefit.read(table | {"id": ["1", "NA", "NA"]}, **options)
 
 
 @pytest.mark.parametrize(

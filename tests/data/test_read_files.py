@@ -1,6 +1,6 @@
 """The same table, written in the ways that people and programs write it."""
 
-from datetime import datetime
+from datetime import datetime, time
 
 import numpy as np
 import polars as pl
@@ -45,6 +45,11 @@ VARIANTS = {
     "spaces": CLEAN.replace(",", " , "),
     "title": 'Run of the 3" pump\nrate,10\nserial,4,5\n\n' + CLEAN,
     "units": CLEAN.replace("u\n", "u\ns,°C,1/s\n"),
+    "rows of other names and units": CLEAN.replace("u\n", "u\nTime,Position,Input\ns,mm,V\n,,Avg\n"),
+    "header as a comment": "#" + CLEAN,
+    "COMSOL": "% Model: tank.mph\n% t  x  u\n0  1.5  0\n0.5  NaN  1\n2  -3.25  1\n",
+    "inches": 't,x,u,note\n0,1.5,0,3" pipe\n0.5,,1,\n2,-3.25,1,4" pipe\n',
+    "a spreadsheet's error value": CLEAN.replace(",,1", ",#DIV/0!,1"),
     "blank lines and comments": CLEAN.replace("\n", "\n\n# a note, with, many, commas\n  \n"),
     "trailing separators": CLEAN.replace("\n", ",\n") + ",,,\n",
     "words for values": CLEAN.replace(",,1", ",N/A,TRUE").replace("-", "−"),
@@ -70,15 +75,72 @@ def test_empty_rows_keep_their_time_step(read):
         assert_array_equal(read(text, dt=1, state=0)[0].states.ravel(), [1, np.nan, 3])
 
 
+def test_a_first_row_without_numbers_is_not_taken_for_units(read):
+    assert read("x,y\ntrue,false\nfalse,true\n", dt=1, state="x")[0].states.ravel().tolist() == [1, 0]
+    with pytest.raises(ValueError, match="line 2, column 'x': 'oops'"):
+        read("id,x\nA,oops\nA,2\n", dt=1, state="x")
+
+
+def test_one_column_with_decimal_commas_is_not_two(read):
+    for text, options in (("x\n1,5\n2,25\n", {"state": "x"}), ("1,5\n2,25\n", {"state": 0, "decimal": ","})):
+        assert read(text, dt=1, **options)[0].states.ravel().tolist() == [1.5, 2.25]
+
+
+def test_titles_may_have_line_breaks(read):
+    text = '"Time\n(s)","Depth\n(m)"\n0,1\n1,2\n'
+    (run,) = read(text, time="Time (s)", state="Depth (m)")
+    assert (run.names.inputs, run.states.ravel().tolist()) == (("Time (s)", "Depth (m)"), [1, 2])
+    with pytest.raises(ValueError, match="line 6, column 'Depth"):
+        read(text + "2,oops\n", time=0, state=1)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "first", "second"),
+    [
+        ("%d/%m/%Y %H:%M:%S.%f", "01/02/2024 10:00:00.5", "01/02/2024 10:00:01.250"),
+        ("%d.%m.%y %H:%M:%S,%f", "01.02.24 10:00:00,5", "01.02.24 10:00:01,250"),
+        ("%H:%M:%S:%3f", "10:00:00:500", "10:00:01:250"),
+        (None, "2024-02-01 10:00:00,500", "2024-02-01 10:00:01,250"),
+    ],
+)
+def test_fractions_of_a_second_are_kept(read, pattern, first, second):
+    (run,) = read(f"t;x\n{first};1\n{second};2\n", time="t", state="x", time_format=pattern)
+    assert run.times.tolist() == [0, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "stamp", "message"),
+    [
+        ("%H:%M:%S:%f", "10:00:00:500", "%3f"),
+        ("%Y-%m-%d %H:%M %Z", "2024-03-31 03:00 CEST", "%z for an offset"),
+        ("%Y-%m-%d %H", "2024-03-31 03", "--time-format.*hour and minute"),
+        ("%Y/%m/%d", "01/02/24", "four digits"),
+    ],
+)
+def test_a_pattern_that_would_misread_is_refused(read, pattern, stamp, message):
+    with pytest.raises(ValueError, match=message):
+        read(f"t,x\n{stamp},1\n", time="t", state="x", time_format=pattern)
+
+
+def test_times_of_day_are_not_sorted_across_midnight(read, tmp_path):
+    text, options = "id,t,x\na,22:00,1\na,23:00,2\nb,00:00,3\n", {"time": "t", "state": "x"}
+    assert read(text, **options, time_format="%H:%M", path="id")[0].times[-1] == 23
+    with pytest.raises(ValueError, match=r"line 4.*midnight"):
+        read(text, **options, time_format="%H:%M")
+    pl.DataFrame({"t": [time(23), time(0, 30)], "x": [1, 2]}).write_excel(tmp_path / "log.xlsx")
+    with pytest.raises(ValueError, match=r"row 3.*midnight"):
+        sdefit.read(tmp_path / "log.xlsx", **options)
+
+
 def test_names_that_differ_only_in_case_stay_apart(read):
     (run,) = read("T,t\n20,0\n21,1\n", time="t", state="T")
     assert (run.times.tolist(), run.states.ravel().tolist()) == ([0, 1], [20, 21])
 
 
-@pytest.mark.parametrize("time", [None, "", "time", "column_1", 0])
-def test_an_unnamed_column_of_timestamps_with_changing_offsets(read, time):
+@pytest.mark.parametrize("column", [None, "", "time", "column_1", 0])
+def test_an_unnamed_column_of_timestamps_with_changing_offsets(read, column):
     text = ",x\n2024-03-31 01:00:00+01:00,1\n2024-03-31T03:00+0200,2\n2024-03-31T02:30:00.0Z,3\n"
-    (run,) = read(text, time=time, state="x")
+    (run,) = read(text, time=column, state="x")
     assert run.names == sdefit.Names("time", ("x",), (), "hours", "2024-03-31T00:00:00+00:00")
     assert_array_equal(run.times, [0, 1, 2.5])
 
@@ -97,6 +159,7 @@ def test_options_settle_what_the_file_leaves_open(read):
         ("t,x,u\n0,1,0\n1,inf,0\n", "line 3, column 'x'.*infinite"),
         ("t,x,u\n0,1,0\n,2,0\n", "line 3, column 't'.*empty"),
         ("t,x,u\n0,1,0\n1,2,5,0\n", "line 3: there are more cells"),
+        ("t x u\n0 1 0\n1   0\n", "line 3: there are fewer cells"),
         ("t,x,u\n0,1,0\n1,2,0\n0,3,0\n", "line 4.*repeated.*line 2.*--path.*--snapshots"),
         ("t\tx\tu\n0\t1,234\t0\n", "'1,234'.*--decimal"),
         ("t;x;u\n0,5;1.234;0\n", "'1.234'.*one decimal mark"),

@@ -42,9 +42,8 @@ def _sparse(matrix: Any) -> Any:
 def _field(field: Field, z: Any) -> Any:
     low, high = field.features.domain.box
     clipped = casadi.fmin(casadi.fmax(z, low), high)
-    return _sparse(field.weights) @ _features(field.features, z, clipped) + _sparse(field.slope) @ (
-        z - clipped
-    )
+    inside = _sparse(field.weights) @ _features(field.features, z, clipped)
+    return inside + _sparse(field.slope) @ (z - clipped)
 
 
 def _features(features: Features, z: Any, clipped: Any) -> Any:

@@ -48,10 +48,8 @@ class SDEEnv(gymnasium.Env[Array, Array]):
         start = self.np_random.choice(self.starts, 1)
         noise = np.random.SeedSequence(int(self.np_random.integers(2**63)))
         span = float(self.times[-1] - self.times[0])
-        self._stepper, self._row = (
-            Stepper(Batch(self.model, start, Constant(self.low), noise), np, None, span),
-            0,
-        )
+        self._stepper = Stepper(Batch(self.model, start, Constant(self.low), noise), np, None, span)
+        self._row = 0
         return self._observe(start[0])
 
     def step(self, action: ArrayLike) -> tuple[Array, float, bool, bool, dict[str, Any]]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from sdefit.cli.terminal import complain, plain_warnings
 
@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
-        complain(f"{error} See sdefit {' '.join([*(error.command_chain or ()), '--help'])}.")
+        hint = " Write a list with commas and no spaces." if isinstance(error, UnusedCliTokensError) else ""
+        complain(f"{error}{hint} See sdefit {' '.join([*(error.command_chain or ()), '--help'])}.")
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""The options that several commands share, and the parsing of lists."""
+"""The options that several commands share."""
 
 import csv
 from dataclasses import asdict, dataclass
@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter, validators
 
 from sdefit.data.controls import Hold
-from sdefit.data.experiment import Experiment
+from sdefit.data.experiment import Experiment, Names
 from sdefit.data.reading import read
 
 ModelFile: TypeAlias = Annotated[Path, Parameter(help="A file written by `sdefit fit`.")]
@@ -16,8 +16,27 @@ Output: TypeAlias = Annotated[Path, Parameter(name=("--output", "-o"))]
 OptionalOutput: TypeAlias = Annotated[Path | None, Parameter(name=("--output", "-o"))]
 Count: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 Seed: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0))]
-Values: TypeAlias = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
-"""Text that may start with a minus sign."""
+Values: TypeAlias = Annotated[str | None, Parameter(allow_leading_hyphen=True)]  # may start with a minus
+InitialState: TypeAlias = Annotated[
+    str,
+    Parameter(
+        name="--x0",
+        allow_leading_hyphen=True,
+        help="The initial state, as in 0,1.5; or a table, to start from its observations.",
+    ),
+]
+Selection: TypeAlias = Annotated[Values, Parameter(help="Which value of the --experiment column to take.")]
+Bounds: TypeAlias = Annotated[
+    Values,
+    Parameter(help="LOW:HIGH for all controls, or for each, as in -1:1,0:5. By default the data's range."),
+]
+ControlTimes: TypeAlias = Annotated[
+    Values, Parameter(help="START:STOP:STEP, or a list. The control is held between them.")
+]
+ControlOutput: TypeAlias = Annotated[
+    OptionalOutput,
+    Parameter(help="A .csv, .tsv or .parquet file for the control, which `sdefit simulate --control` reads."),
+]
 
 _COLUMNS = Parameter(group="Columns")
 _FILES = Parameter(group="File format")
@@ -75,11 +94,10 @@ class Layout:
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments of `sdefit.read` and `sdefit.scan`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return given | {name: split(given[name]) for name in ("state", "control", "header") if name in given}
+        return given | {name: _split(given[name]) for name in ("state", "control", "header") if name in given}
 
-    def read(self, files: Any, **overrides: Any) -> list[Experiment]:
-        """Pass `like=model` to take the columns from a model."""
-        return read(files, **self.keywords() | overrides)
+    def read(self, files: Path | list[Path], like: Names | None = None) -> list[Experiment]:
+        return read(files, like=like, **self.keywords())
 
 
 @Parameter(name="*")
@@ -100,14 +118,6 @@ NO_LAYOUT = Layout()
 NO_COLUMNS = Columns()
 
 
-def split(text: str) -> list[str]:
+def _split(text: str) -> list[str]:
     """The items of a comma-separated list. Double quotes protect a comma."""
     return [item.strip() for item in next(csv.reader([text], skipinitialspace=True), [])]
-
-
-def numbers(text: str) -> list[float] | None:
-    """The numbers in a comma-separated list, or None if it is something else, such as a file's name."""
-    try:
-        return [float(item) for item in text.split(",")]
-    except ValueError:
-        return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from sdefit.kernels.parallel import Executor
 
@@ -19,18 +18,15 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
         import distributed
     except ImportError:
         raise ValueError("--scheduler needs Dask; install it with: pip install 'sdefit[dask]'") from None
-    dask: Any = distributed
     try:
-        client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise ValueError(
             f"--scheduler {address} does not answer ({error}); check the address that `dask scheduler` prints"
         ) from None
-    try:
+    with client:
         try:
             client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
         except TimeoutError:
             raise ValueError(f"--scheduler {address} has no workers; start one with `dask worker`") from None
         yield client
-    finally:
-        client.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,15 +27,12 @@ class _Rehearsed(Exception):
 
 
 def check_output(output: Path, inputs: Iterable[Path], suffixes: tuple[str, ...] = ()) -> None:
-    """Refuse an output that cannot be written, lacks one of `suffixes`, or is among the `inputs`.
+    """Refuse an output that cannot be written, lacks one of `suffixes`, or is read as one of the `inputs`."""
+    from sdefit.data.tables.sources import files_at
 
-    An input that is a folder stands for the files in it.
-    """
-    for given in inputs:
-        for file in given.iterdir() if given.is_dir() else [given]:
-            is_read = file == given or file.suffix.lower() in TABLE_SUFFIXES
-            if is_read and output.exists() and file.exists() and output.samefile(file):
-                raise ValueError(f"--output {output} would overwrite the input {file}; choose another name")
+    for file in chain.from_iterable(map(files_at, inputs)):
+        if output.exists() and output.samefile(file):
+            raise ValueError(f"--output {output} would overwrite the input {file}; choose another name")
     if suffixes and output.suffix.lower() not in suffixes:
         raise ValueError(f"--output {output} must end in {' or '.join(suffixes)}")
     try:
@@ -85,7 +83,7 @@ def _not_a_formula(name: str) -> str:
     return f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
 
 
-def path_column(names: Names) -> str:
+def _path_column(names: Names) -> str:
     name = "path"
     while name in map(str.casefold, names.inputs):
         name += "_id"
@@ -105,7 +103,7 @@ def path_frames(run: Experiment) -> Iterator["pl.DataFrame"]:
         controls = np.broadcast_to(control.series(run.times), (len(states), count, run.n_controls))
         yield pl.DataFrame(
             {
-                path_column(names): np.repeat(np.arange(part.start, part.stop), count),
+                _path_column(names): np.repeat(np.arange(part.start, part.stop), count),
                 names.time: times.gather(np.tile(np.arange(count), len(states))),
                 **{name: states[:, :, i].ravel() for i, name in enumerate(names.state)},
                 **{name: controls[:, :, i].ravel() for i, name in enumerate(names.control)},

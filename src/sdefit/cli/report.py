@@ -35,10 +35,10 @@ def report(
     """
     from sdefit.reporting.page import SUFFIXES
 
-    check_output(output, [model, *(files or ())], SUFFIXES)
     learned = load(model)
+    check_output(output, [model, *(files or ())], SUFFIXES)
     with progress("reading"):
-        runs = columns.read(files, like=learned) if files else None
+        runs = columns.read(files, like=learned.names) if files else None
         diagnosis = learned.report(runs, output, refit=refit, rng=seed)
     say(diagnosis)
     say(f"saved to {output}")

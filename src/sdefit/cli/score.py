@@ -31,5 +31,5 @@ def score(
     """
     learned = load(model)
     with progress("scoring"):
-        result = learned.score(columns.read(files, like=learned), rng=seed, uncertainty=uncertainty)
+        result = learned.score(columns.read(files, like=learned.names), rng=seed, uncertainty=uncertainty)
     say(result)

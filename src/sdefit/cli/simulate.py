@@ -1,19 +1,27 @@
 """`sdefit simulate`."""
 
-from typing import Annotated
-
 import numpy as np
-from cyclopts import Parameter
 
 from sdefit.arrays import Device
-from sdefit.cli.arguments import NO_LAYOUT, Count, Layout, ModelFile, OptionalOutput, Seed, Values
+from sdefit.cli.arguments import (
+    NO_LAYOUT,
+    Count,
+    InitialState,
+    Layout,
+    ModelFile,
+    OptionalOutput,
+    Seed,
+    Selection,
+    Values,
+)
 from sdefit.cli.cluster import executor_at
-from sdefit.cli.outputs import TABLE_SUFFIXES, check_output, path_frames, time_column, write_table
-from sdefit.cli.scenario import files_among, read_control, read_start, read_times
+from sdefit.cli.outputs import path_frames, time_column, write_table
+from sdefit.cli.scenario import Scenario
 from sdefit.cli.terminal import progress, say
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import load
 from sdefit.progress import announce
+from sdefit.text import aligned
 
 _DEFAULT_PATHS = 1000
 
@@ -22,14 +30,14 @@ def simulate(
     model: ModelFile,
     /,
     *,
-    x0: Annotated[str, Parameter(name="--x0", allow_leading_hyphen=True)],
+    x0: InitialState,
     times: Values = None,
     control: Values = None,
     output: OptionalOutput = None,
     paths: Count | None = None,
     seed: Seed = 0,
     uncertainty: bool = False,
-    select: Values = None,
+    select: Selection = None,
     layout: Layout = NO_LAYOUT,
     scheduler: str | None = None,
     device: Device = "cpu",
@@ -38,8 +46,6 @@ def simulate(
 
     Parameters
     ----------
-    x0
-        The initial state, as in 0,1.5; or a table, to start from its first observations.
     times
         START:STOP:STEP, or a list. By default those of the --control or --x0 table, or of the training data.
     control
@@ -52,28 +58,22 @@ def simulate(
         The same seed gives the same paths.
     uncertainty
         Spread the paths over models that fit the data about equally well.
-    select
-        Which value of the --experiment column to take from the tables.
     scheduler
         The address of a Dask scheduler to simulate on.
     device
         cuda needs an NVIDIA GPU and CuPy.
     """
-    learned, tables = load(model), files_among(x0, control)
-    if output:
-        check_output(output, [model, *tables], TABLE_SUFFIXES)
+    learned = load(model)
+    scenario = Scenario(learned, layout, select, x0, times, control)
+    scenario.check_files(model, output)
     with executor_at(scheduler) as executor, progress("reading"):
-        start = read_start(x0, learned, layout, select, with_control=control is None)
-        held, logged = read_control(control, learned, layout, select, start)
-        if not tables and (select or layout != NO_LAYOUT):
-            raise ValueError("the options for columns and files need a table for --x0 or --control")
-        grid = read_times(times, learned, start, logged)
+        states, grid, held = scenario.with_control()
         announce("simulating")
         forecast = learned.simulate(
-            start.states,
+            states,
             grid,
             control=held,
-            n_paths=paths or max(_DEFAULT_PATHS, len(start.states)),
+            n_paths=paths or max(_DEFAULT_PATHS, len(states)),
             rng=seed,
             uncertainty=uncertainty,
             executor=executor,
@@ -94,13 +94,9 @@ def _summary(forecast: Experiment) -> str:
         if names.time_origin
         else [f"{t:.10g}" for t in ends]
     )
-    width = max(map(len, names.state))
-    table = np.vstack([final.mean(0), final.std(0), np.quantile(final, [0.05, 0.5, 0.95], axis=0)]).T
-    lines = [
-        f"{len(final):,} paths at {len(forecast.times):,} times, {names.time} from {first} to {last}",
-        "at the last time:",
-        " " * width + "".join(f"{title:>12}" for title in ("mean", "std", "5%", "median", "95%")),
-    ]
-    for name, row in zip(names.state, table, strict=True):
-        lines.append(name.ljust(width) + "".join(f"{value:>12.5g}" for value in row))
-    return "\n".join(lines)
+    rows = [["", "mean", "std", "5%", "median", "95%"]]
+    for name, values in zip(names.state, final.T, strict=True):
+        figures = (values.mean(), values.std(), *np.quantile(values, [0.05, 0.5, 0.95]))
+        rows.append([name, *(f"{figure:.5g}" for figure in figures)])
+    title = f"{len(final):,} paths at {len(forecast.times):,} times, {names.time} from {first} to {last}"
+    return f"{title}\nat the last time:\n{aligned(rows)}"

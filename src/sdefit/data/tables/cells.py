@@ -36,7 +36,7 @@ def tidy(column: pl.Series) -> pl.Series:
 def numbers(column: pl.Series, place: Place, commas: bool, remedy: str = "") -> Array:
     """Floats, with NaN for empty cells. Durations are in seconds."""
     if column.dtype == pl.Duration:
-        column = column.dt.total_microseconds() / 1e6
+        column = column.dt.total_seconds(fractional=True)
     elif column.dtype in (pl.String, pl.Categorical, pl.Enum):
         column = _parse(column.cast(pl.String), place, commas, remedy)
     elif not (column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null)):
@@ -73,15 +73,17 @@ def times(column: pl.Series, place: Place, commas: bool, options: Options) -> pl
     """Floats, or datetimes; null for empty cells."""
     remedy = (
         "write timestamps as in 2024-01-31 13:30:00, all with a time zone or all without, "
-        f"or give their pattern with {option('time_format')}, such as '%d/%m/%Y %H:%M'"
+        f"or give their pattern with {option('time_format')}, such as '%d/%m/%Y %H:%M' or '%H:%M:%S'"
     )
     if not (options.time_format or holds_timestamps(column)):
+        column = column.cast(pl.String) if column.dtype == pl.Time else column
         return pl.Series(numbers(column, place, commas, f"correct it, or {remedy}"), nan_to_null=True)
     column = tidy(column) if column.dtype == pl.String else column
     parsed = parse_timestamps(column, options.time_format)
     if (bad := (parsed.is_null() & column.is_not_null()).arg_true()).len():
         if options.time_format:
             remedy = f"{option('time_format')} is {options.time_format!r}"
+            remedy += ", where %Y is a year of four digits and %y one of two" * ("%Y" in options.time_format)
         raise place.error(bad[0], column.name, f"{str(column[bad[0]])[:60]!r} is not a timestamp; {remedy}")
     return parsed
 
@@ -90,8 +92,11 @@ def groups(column: pl.Series) -> tuple[Array, list[str]]:
     """A code for each row (−1 if empty) and a label for each code, in an order that ignores the rows'."""
     column = column if column.dtype.is_numeric() else column.cast(pl.String)
     cells = column.drop_nulls().unique()
-    # Any text can name a group, even "none", which is a natural name for the untreated one.
-    labels = cells.cast(pl.String).str.strip_chars().replace(["", "NaN"], None)
+    labels = cells.cast(pl.String).str.strip_chars()
+    # "NA" may be a name among names, but not among numbers. "none" is one for the untreated group.
+    numbered = tidy(labels).drop_nulls().cast(pl.Float64, strict=False)
+    among_numbers = numbered.len() > 0 and not numbered.has_nulls()
+    labels = labels.replace(["", "NaN", "NA", "N/A", "#N/A"] if among_numbers else ["", "NaN"], None)
     ordered = labels.drop_nulls().unique().sort()
     ordered = pl.select(
         pl.lit(ordered).sort_by(ordered.cast(pl.Float64, strict=False), maintain_order=True)

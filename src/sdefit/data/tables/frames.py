@@ -27,15 +27,15 @@ def open_parquet(file: Path, rows: range | None = None) -> Table:
 
 def open_dataframe(source: Any, name: str) -> Table:
     place = Place(name, lambda row: f"row {row} (counting from 0)")
-    if isinstance(source, Mapping | pl.DataFrame | pl.LazyFrame):
-        return _lazy_table(
-            place, pl.LazyFrame(source, strict=False) if isinstance(source, Mapping) else source.lazy()
-        )
+    if isinstance(source, Mapping):
+        source = pl.DataFrame({str(title): values for title, values in source.items()}, strict=False)
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return _lazy_table(place, source.lazy())
     frame = nw.from_native(source, pass_through=True)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     if not isinstance(frame, nw.DataFrame):
         raise ValueError(
-            f"source must be a file, a folder or a dataframe, or a list of them, not a "
+            f"source must be the path of a file or a folder, a dataframe, or a list of them, not a "
             f"{type(source).__name__}; for arrays, use Experiment.from_paths"
         )
     columns = list(frame.iter_columns())
@@ -47,7 +47,11 @@ def open_dataframe(source: Any, name: str) -> Table:
         if title not in titles and (title is not None or values.dtype == nw.Datetime):
             columns.append(values)
             titles.append("" if title is None else str(title))
-    return Table(place, titles, lambda positions, limit: [_to_polars(columns[i][:limit]) for i in positions])
+
+    def fetch(positions: Sequence[int], limit: int | None) -> list[pl.Series]:
+        return [_to_polars(columns[i].head(limit or len(frame))) for i in positions]
+
+    return Table(place, titles, fetch)
 
 
 def _lazy_table(place: Place, frame: pl.LazyFrame) -> Table:
@@ -64,8 +68,10 @@ def _to_polars(column: Any) -> pl.Series:
         return _to_polars(utc).dt.replace_time_zone("UTC")
     if column.dtype in (nw.Datetime, nw.Duration):
         values = column.to_numpy()
-        return pl.Series(values.astype(f"{values.dtype.kind}8[us]"))
-    if column.dtype.is_numeric():
+        unit = "ns" if column.dtype.time_unit == "ns" else "us"  # Polars has no unit of seconds
+        return pl.Series(values.astype(f"{values.dtype.kind}8[{unit}]"))
+    if column.dtype.is_float() or (column.dtype.is_numeric() and not column.null_count()):
         return pl.Series(column.to_numpy())
+    # Integers with gaps come this way too: as floats, long identifiers would run together.
     cells = zip(column.to_list(), column.is_null().to_list(), strict=True)
     return pl.Series([None if missing else str(cell) for cell, missing in cells], dtype=pl.String)

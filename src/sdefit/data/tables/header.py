@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeAlias
 
 from sdefit.data.tables.options import Options
@@ -11,8 +12,11 @@ from sdefit.data.tables.options import Options
 Row: TypeAlias = Sequence[str]
 
 HEAD_ROWS = 200
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
+_SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!")
+MISSING = ("", "na", "n/a", "<na>", "nan", "nat", "null", "none", *_SPREADSHEET_ERRORS)
 
+_MOST_CAPTIONS = 3  # rows of units and other names, below the header
+_VALUE = re.compile(r"[-+−.]*\d(?!/[^\d])|(?:true|false|[-+]?inf)$", re.IGNORECASE)  # 1/s is a unit
 _NUMBER_OR_DATE = re.compile(r"[-+−]?[.,]?\d[-+\d.,:/ TZeE]*")
 
 
@@ -26,13 +30,13 @@ class Header:
 
 
 def folded(name: str) -> str:
-    """A name without the differences that a person would not count, nor a spreadsheet's text mark."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removeprefix("'")
+    """A name without the differences that a person would not count, nor the mark of text or of a comment."""
+    return re.sub(r"^['#] ?(?=.)", "", " ".join(unicodedata.normalize("NFKC", name).casefold().split()))
 
 
 def find_header(rows: Sequence[Row], options: Options) -> Header:
     """The row that has most of the wanted names, or else the fullest row above the numbers, if any."""
-    rows = [[cell.strip() for cell in row] for row in rows]
+    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
     data = [i for i, row in enumerate(rows) if is_data(row)]
     # Notes above the header may hold numbers too, but they are narrower than the table.
     width = len(rows[data[len(data) // 2]]) if data else 0
@@ -46,9 +50,10 @@ def find_header(rows: Sequence[Row], options: Options) -> Header:
         candidates = [i for i in range(start) if len(rows[i]) >= width - 1 and any(rows[i]) and i not in data]
     if not candidates:
         return Header([""] * width, data[0] if data else start)
-    at = max(candidates, key=lambda i: (scores[i], _filled(rows[i])))
-    has_units = at + 1 < len(rows) and _filled(rows[at + 1]) > 1 and _is_units(rows[at + 1])
-    return Header(list(rows[at]), at + 1 + has_units, matches)
+    at = max(candidates, key=lambda i: (scores[i], sum(map(bool, rows[i]))))
+    values = {item for i in data if i > at for item in enumerate(rows[i])}
+    captions = takewhile(lambda row: _is_caption(row, values), rows[at + 1 :][:_MOST_CAPTIONS])
+    return Header(list(rows[at]), at + 1 + len(list(captions)), matches)
 
 
 def is_data(row: Row) -> bool:
@@ -57,9 +62,14 @@ def is_data(row: Row) -> bool:
     return any(row) and all(cell.lower() in MISSING for cell in row)
 
 
-def _is_units(row: Row) -> bool:
-    return not any(re.match(r"[-+−.]*\d(?!/[^\d])", cell) or cell.lower() in MISSING[1:] for cell in row)
-
-
-def _filled(row: Row) -> int:
-    return sum(map(bool, row))
+def _is_caption(row: Row, values: set[tuple[int, str]]) -> bool:
+    """Whether no cell is a value, nor a word that its column has in the data too, such as a path's name."""
+    return (
+        len(row) > 1
+        and any(row)
+        and not any(
+            _VALUE.match(cell) or cell.lower() in MISSING or (cell[0].isalpha() and (i, cell) in values)
+            for i, cell in enumerate(row)
+            if cell
+        )
+    )

@@ -1,12 +1,12 @@
 """Which tables the caller means, and which reader opens each."""
 
+import io
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from types import GeneratorType
 from typing import Any
 
 import polars as pl
@@ -22,12 +22,12 @@ TABLE_FILES = (".csv", ".tsv", *PARQUET, *WORKBOOKS)
 
 def list_sources(source: Any) -> list[Any]:
     """A `Path` for each file, with folders opened; dataframes stay as they are."""
-    if isinstance(source, set | frozenset | GeneratorType | Iterator):
+    if isinstance(source, set | frozenset | Iterator) and not isinstance(source, io.IOBase):
         source = list(source)
         source = sorted(source) if all(isinstance(item, str | Path) for item in source) else source
     sources: list[Any] = []
     for item in source if isinstance(source, list | tuple) else [source]:
-        sources += _files(Path(item)) if isinstance(item, str | os.PathLike) else [item]
+        sources += files_at(Path(item).expanduser()) if isinstance(item, str | os.PathLike) else [item]
     if not sources:
         raise ValueError("source is empty; give at least one file or dataframe")
     for file, count in Counter(item.resolve() for item in sources if isinstance(item, Path)).items():
@@ -36,7 +36,8 @@ def list_sources(source: Any) -> list[Any]:
     return sources
 
 
-def _files(path: Path) -> list[Path]:
+def files_at(path: Path) -> list[Path]:
+    """A file itself, or the tables in a folder."""
     if not path.exists():
         raise ValueError(f"there is no file {path}; check the path")
     if not path.is_dir():
@@ -76,20 +77,20 @@ def explaining(source: Any) -> Iterator[None]:
     except (pl.exceptions.PolarsError, OSError) as error:
         name = source if isinstance(source, Path) else "the dataframe"
         cause = str(error).strip().partition("\n")[0][:200]
-        raise ValueError(f"{name} cannot be read as a table ({cause}); check that it is whole") from None
+        raise ValueError(f"{name} cannot be read as a table: {cause}") from None
 
 
 def open_table(source: Any, label: str, options: Options, rows: range | None = None) -> Table:
     """`rows` selects part of a Parquet file."""
     # Each format's library is loaded only when a file needs it.
-    if not isinstance(source, Path) or is_parquet(source):
-        from sdefit.data.tables.frames import open_dataframe, open_parquet
+    if not isinstance(source, Path):
+        from sdefit.data.tables.frames import open_dataframe
 
-        table = (
-            open_parquet(source, rows)
-            if is_parquet(source)
-            else open_dataframe(source, label or "the dataframe")
-        )
+        table = open_dataframe(source, label or "the dataframe")
+    elif is_parquet(source):
+        from sdefit.data.tables.frames import open_parquet
+
+        table = open_parquet(source, rows)
     elif source.suffix.lower() in WORKBOOKS:
         from sdefit.data.tables.excel import open_workbook
 

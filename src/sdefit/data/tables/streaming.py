@@ -1,20 +1,21 @@
 """Cutting files into shards, and reading one of them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.shards import Shard
 from sdefit.data.tables.assembly import assemble
+from sdefit.data.tables.extraction import extract
 from sdefit.data.tables.frames import count_rows
-from sdefit.data.tables.loading import check_has_rows
+from sdefit.data.tables.loading import check_has_rows, choose_clock, on_clock
 from sdefit.data.tables.options import Options, option
-from sdefit.data.tables.rows import Rows, choose_clock, extract, on_clock
+from sdefit.data.tables.rows import Rows
 from sdefit.data.tables.sources import explaining, is_parquet, list_sources, open_table, source_labels
 from sdefit.data.tables.timestamps import Clock
 from sdefit.progress import announce
@@ -47,27 +48,6 @@ class _Piece:
         return self.label + (f", rows {self.span.start + 1:,} to {self.span.stop:,}" if self.span else "")
 
 
-@dataclass(frozen=True)
-class _Reader:
-    piece: _Piece
-    clock: Clock | None
-    names: Names
-
-    def __call__(self) -> list[Experiment]:
-        piece = self.piece
-        rows = on_clock(piece.rows(), self.clock, self.names, piece.options)
-        if piece.span is None:
-            check_has_rows(rows)
-        elif len(rows) > 1:
-            starts = rows.path_starts()
-            _check_order(rows, starts)
-            # A shared row with no step on this side of the cut belongs to the neighbour alone.
-            skip_first = piece.span.start > 0 and starts[1]
-            skip_last = piece.span.stop < piece.total and starts[-1]
-            rows = rows.take(slice(int(skip_first), len(rows) - int(skip_last)))
-        return assemble(rows, piece.options) if len(rows) else []
-
-
 def scan_files(source: Any, options: Options, shard_rows: int) -> list[Shard]:
     files = list_sources(source)
     if not all(isinstance(file, Path) for file in files):
@@ -85,7 +65,7 @@ def scan_files(source: Any, options: Options, shard_rows: int) -> list[Shard]:
     clock = choose_clock([sample], options)
     if clock and not options.like:
         clock = replace(clock, origin=min(_earliest(piece, clock) for piece in pieces))
-    return [Shard(piece.describe(), _Reader(piece, clock, sample.names)) for piece in pieces]
+    return [Shard(piece.describe(), partial(_load, piece, clock, sample.names)) for piece in pieces]
 
 
 def parquet_rows(files: list[Path]) -> int:
@@ -95,6 +75,20 @@ def parquet_rows(files: list[Path]) -> int:
         with explaining(file):
             total += count_rows(file)
     return total
+
+
+def _load(piece: _Piece, clock: Clock | None, names: Names) -> list[Experiment]:
+    rows = on_clock(piece.rows(), clock, names, piece.options)
+    if piece.span is None:
+        check_has_rows(rows)
+    elif len(rows) > 1:
+        _check_order(rows)
+        # A shared row with no step on this side of the cut belongs to the neighbour alone.
+        starts = rows.path_starts()
+        skip_first = piece.span.start > 0 and starts[1]
+        skip_last = piece.span.stop < piece.total and starts[-1]
+        rows = rows.take(slice(int(skip_first), len(rows) - int(skip_last)))
+    return assemble(rows, piece.options) if len(rows) else []
 
 
 def _cut(whole: _Piece, size: int) -> list[_Piece]:
@@ -126,17 +120,14 @@ def _complete_row(whole: _Piece, span: range) -> list[int]:
 
 
 def _earliest(piece: _Piece, clock: Clock) -> int:
-    rows = replace(
-        piece, options=replace(piece.options, state=(), control=(), path=None, experiment=None)
-    ).rows()
+    rows = replace(piece, options=replace(piece.options, state=(), control=())).rows()
     return int(rows.time.min()) if len(rows) and rows.zoned is not None else clock.origin
 
 
-def _check_order(rows: Rows, starts: Array) -> None:
-    first = np.flatnonzero(starts)
-    _, distinct = np.unique(rows.run[first] * (rows.path.max() + 1) + rows.path[first], return_index=True)
-    backward = np.flatnonzero((rows.time[1:] < rows.time[:-1]) & ~starts[1:]) + 1
-    if (wrong := np.concatenate([np.delete(first, distinct), backward])).size:
+def _check_order(rows: Rows) -> None:
+    first = np.flatnonzero(rows.path_starts())
+    _, distinct = np.unique(rows.take(first).path_keys(), return_index=True)
+    if (wrong := np.concatenate([np.delete(first, distinct), rows.steps_back()])).size:
         raise rows.place.error(
             rows.index[wrong.min()],
             rows.names.time,

@@ -50,6 +50,11 @@ class Table:
         count = len(self.titles)
         if not isinstance(column, str):
             found = [int(column)] if 0 <= column < count else []
+            if found and str(column) in self.titles and self.titles[column] != str(column):
+                raise ValueError(
+                    f"{self.place.name} has a column called {column} and another at position {column}; "
+                    f"for {option(role)}, give the name as text: '{column}' or {self.names[column]!r}"
+                )
         else:
             found = (
                 [i for i in range(count) if column.strip() in (self.names[i], self.titles[i])]
