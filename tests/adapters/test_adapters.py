@@ -91,3 +91,8 @@ def test_a_model_with_no_control():
     model = random_model(d=0)
     assert linearize(model, [0, 0]).system.B.shape == (2, 0)
     assert_allclose(to_control(model).dynamics(1.0, [1.0, 0], []), model.drift(1.0, [1, 0]))
+
+
+def test_one_state_with_no_control_has_its_pole():
+    decay = sdefit.SDE(lambda t, x, u: -2 * x, lambda t, x, u: [[1.0]])
+    assert_allclose(linearize(decay, [1.0]).system.poles(), [-2])

@@ -1,5 +1,6 @@
 """A model's drift as a python-control system, and its linearisation."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,9 +50,10 @@ def linearize(model: SDE, x: ArrayLike, u: ArrayLike | None = None, *, t: float 
         model.drift(t, z[:, :n], z[:, n:]) for z in (point + np.diag(nudges), point - np.diag(nudges))
     )
     slopes = (above - below).T / (2 * nudges)
-    system = control.ss(
-        slopes[:, :n], slopes[:, n:], np.eye(n), np.zeros_like(slopes[:, n:]), dt=0, **_signals(names)
-    )
+    a, b = slopes[:, :n], slopes[:, n:]
+    if b.shape == (1, 0):  # python-control takes this shape for (0, 0), and then refuses it
+        b, names = np.zeros((1, 1)), replace(names, control=("unused",))
+    system = control.ss(a, b, np.eye(n), np.zeros_like(b), dt=0, **_signals(names))
     return Linearization(system, drift, model.diffusion(t, state, u))
 
 

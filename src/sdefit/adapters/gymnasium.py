@@ -50,7 +50,7 @@ class SDEEnv(gymnasium.Env[Array, Array]):
         span = float(self.times[-1] - self.times[0])
         self._stepper = Stepper(Batch(self.model, start, Constant(self.low), noise), np, None, span)
         self._row = 0
-        return self._observe(start[0])
+        return self._observe(start[0].copy())
 
     def step(self, action: ArrayLike) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         stepper = self._stepper
