@@ -36,3 +36,5 @@ def test_a_seed_fixes_the_data_also_after_pickling(name):
 def test_a_missing_control_is_refused():
     with pytest.raises(ValueError, match="needs a control"):
         systems.CONTROLLED_OU.experiment()
+    with pytest.raises(ValueError, match="n_paths must be a positive whole number"):
+        systems.OU.experiments(n_paths=1e3)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from sdefit.arrays import Seed
@@ -10,7 +11,7 @@ from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.model.sde import SDE
 from sdefit.reporting.axes import axes_or_new, index_of, legend
 from sdefit.reporting.curves import Coefficient, draw_flow, draw_memory
-from sdefit.reporting.dynamics import Dynamics, sample_steps
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.fans import Fan
 from sdefit.reporting.residuals import Residuals
 
@@ -33,9 +34,8 @@ def forecast(
 
     Of a few paths, one is shown. On a long record, the forecast restarts whenever it has forgotten its start.
     """
-    fan = _fan(model, run, rng, uncertainty)
-    index, ax = index_of(state, fan.names.state, "state"), axes_or_new(ax)
-    fan.draw(ax, index)
+    fan, index = _fan(model, run, state, rng, uncertainty)
+    fan.draw(ax := axes_or_new(ax), index)
     legend(ax)
     return ax
 
@@ -50,10 +50,8 @@ def distribution(
     ax: Axes | None = None,
 ) -> Axes:
     """Histograms of the forecast and the data at the run's last time or, for a single path, at any time."""
-    fan = _fan(model, run, rng, uncertainty)
-    index, ax = index_of(state, fan.names.state, "state"), axes_or_new(ax)
-    fan.draw_distribution(ax, index)
-    legend(ax)
+    fan, index = _fan(model, run, state, rng, uncertainty)
+    fan.draw_distribution(ax := axes_or_new(ax), index)
     return ax
 
 
@@ -124,12 +122,10 @@ def memory(model: SDE, runs: Runs, *, ax: Axes | None = None) -> Axes:
     Without a hidden state, the curves stay near the shaded band of two standard errors.
     """
     experiments = as_experiments(runs)
-    dynamics, steps = Dynamics.of(model, experiments), sample_steps(experiments)
-    echoes = [] if steps is None else Residuals(dynamics, steps).echoes
-    if not echoes:
+    residuals = Residuals.of(Dynamics.of(model, experiments), experiments)
+    if not (residuals and residuals.echoes):
         raise ValueError("runs has too few consecutive steps to show memory; pass longer tracked paths")
-    ax = axes_or_new(ax)
-    draw_memory(ax, echoes, dynamics.names)
+    draw_memory(ax := axes_or_new(ax), residuals.echoes, residuals.dynamics.names)
     return ax
 
 
@@ -137,11 +133,13 @@ def _dynamics(model: SDE, runs: Runs | None) -> Dynamics:
     return Dynamics.of(model, [] if runs is None else as_experiments(runs))
 
 
-def _fan(model: SDE, run: Runs, rng: Seed, uncertainty: bool) -> Fan:
+def _fan(model: SDE, run: Runs, state: Column, rng: Seed, uncertainty: bool) -> tuple[Fan, int]:
     runs = as_experiments(run)
     if len(runs) > 1:
         raise ValueError(f"run must be one Experiment, but there are {len(runs)}; pick one, as in runs[0]")
-    return Fan.of(Dynamics.of(model, runs), runs[0], rng, uncertainty)
+    dynamics = Dynamics.of(model, runs)
+    index = index_of(state, dynamics.names.state, "state")
+    return Fan.of(dynamics, runs[0], rng, uncertainty), index
 
 
 def _entry(dynamics: Dynamics, state: Column, other: Column | None) -> Coefficient:
@@ -152,7 +150,9 @@ def _entry(dynamics: Dynamics, state: Column, other: Column | None) -> Coefficie
 
 
 def _plane(dynamics: Dynamics, states: tuple[Column, Column]) -> tuple[int, int]:
-    plane = [index_of(state, dynamics.names.state, "states") for state in states]
+    plane = (
+        [index_of(state, dynamics.names.state, "states") for state in states] if np.iterable(states) else []
+    )
     if len(plane) != 2 or plane[0] == plane[1]:
         raise ValueError(f"states must name two different states, not {states!r}")
     return plane[0], plane[1]
@@ -160,6 +160,5 @@ def _plane(dynamics: Dynamics, states: tuple[Column, Column]) -> tuple[int, int]
 
 def _curves(coefficient: Coefficient, against: Column | None, ax: Axes | None) -> Axes:
     along = None if against is None else index_of(against, coefficient.dynamics.names.inputs, "against")
-    ax = axes_or_new(ax)
-    coefficient.draw(ax, along)
+    coefficient.draw(ax := axes_or_new(ax), along)
     return ax

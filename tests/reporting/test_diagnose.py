@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import sdefit
 from sdefit.reporting.diagnosis import alarms
-from sdefit.reporting.dynamics import Dynamics, sample_steps
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import piece, size
 from sdefit.reporting.residuals import Residuals
 
@@ -69,7 +69,7 @@ def test_an_oscillator_seen_through_one_state_hides_the_other(seen, noise):
 def test_memory_is_found_where_rounding_hides_it_at_lag_one():
     run = record(rounded(stationary(OSCILLATOR, 0.02, 8000)[..., :1], 0.08), 0.02)
     model = fit_linear(run)
-    assert not Residuals(Dynamics.of(model, [run]), sample_steps([run])).lag_one.clear[0]
+    assert not Residuals.of(Dynamics.of(model, [run]), [run]).lag_one.clear[0]
     assert "hidden state" in {finding.check for finding in alarms(model, [run])}
 
 
@@ -77,7 +77,7 @@ def test_window_correlations_match_an_autoregression():
     velocity = stationary(RELAXATION, 0.2, 50_000)
     run = record(np.cumsum(velocity, 1), 1.0)
     still = fit_linear(record(np.cumsum(stationary(RELAXATION, 50, 50_000), 1), 1.0))
-    for echo in Residuals(Dynamics.of(still, [run]), sample_steps([run])).echoes[:4]:
+    for echo in Residuals.of(Dynamics.of(still, [run]), [run]).echoes[:4]:
         lags = np.subtract.outer(np.arange(echo.length), np.arange(echo.length))
         expected = np.exp(-0.2 * (lags + echo.length + 1)).sum() / np.exp(-0.2 * np.abs(lags)).sum()
         assert_allclose(echo.correlation, expected, atol=0.04)
@@ -92,6 +92,12 @@ def test_coarse_sampling_is_not_taken_for_a_hidden_state(step):
 def test_the_sampling_of_snapshots(model, stride, level):
     run = snapshots(piece(driven([0.2])[0], rows=slice(None, None, stride)))
     assert sdefit.diagnose(model, run)["sampling"].level == level
+
+
+def test_the_response_time_leaves_out_where_a_handwritten_drift_is_undefined():
+    positive = sdefit.SDE(lambda t, x, u: 0 * np.sqrt(x) - 2 * x, lambda t, x, u: [[0.25]])
+    run = record(np.exp(2 * np.random.default_rng(0).normal(size=(1, 100, 1))), 0.1)
+    assert Dynamics.of(positive, [run]).fastest_rate == pytest.approx(2)
 
 
 def test_a_right_model_passes_on_held_out_data(model):

@@ -172,9 +172,47 @@ def test_the_histograms_are_densities(model, ax):
         assert_allclose(heights @ np.diff(edges), 1, atol=0.03)
 
 
+def test_a_state_that_moves_only_by_rounding_has_a_histogram(ax):
+    still, run = (
+        follower(rate=0.0, variance=0.0),
+        record(np.resize([0.3, 0.1 + 0.2], (1, 30, 1)), 1.0, control=0),
+    )
+    for stairs in plots.distribution(still, run, ax=ax).patches:
+        heights, edges, _ = stairs.get_data()
+        assert_allclose(heights @ np.diff(edges), 1)
+
+
+def test_labels_tell_apart_values_that_share_an_offset(ax):
+    runs = [
+        sdefit.Experiment.from_paths(run.times + 2021.5, run.states + 101_325, control=u)
+        for u, run in zip((101_324, 101_325, 101_326), driven([-1, 0, 1]), strict=True)
+    ]
+    model = fit_linear(runs)
+    levels = plots.drift(model, against="x", ax=ax).get_legend().get_texts()
+    assert [text.get_text() for text in levels] == ["101324", "101325", "101326"]
+    assert plots.distribution(model, runs[0], ax=ax).get_xlabel() == "x at t = 2024.5"
+    assert "u from 101324 to 101326" in sdefit.diagnose(model)["controls"].sentence
+
+
+def test_a_handwritten_model_need_only_be_defined_on_the_data(ax):
+    cone = sdefit.SDE(
+        lambda t, x, u: -x, lambda t, x, u: np.sqrt(x[:, 1] - x[:, 0])[:, None, None] * np.eye(2)
+    )
+    states = np.sort(np.random.default_rng(0).normal(size=(20, 10, 2)), axis=2)
+    assert len(plots.diffusion(cone, runs=record(states, 0.1), ax=ax).get_legend().get_texts()) == 3
+    with pytest.raises(ValueError, match=r"not finite at t = 0, x1 = 2, x2 = 1"):
+        plots.drift(cone, runs=record(np.array([[[2.0, 1.0], [0.0, 1.0]]]), 0.1), ax=ax)
+
+
 def test_plots_name_the_choices(model, ax):
     with pytest.raises(ValueError, match=r"state='y' is not one of \['x'\]"):
         plots.drift(model, "y", ax=ax)
+    with pytest.raises(ValueError, match=r"state=0\.0 is not one of"):
+        plots.forecast(model, driven([0]), 0.0, ax=ax)
+    with pytest.raises(ValueError, match="two different states"):
+        plots.flow(model, 0, ax=ax)
+    with pytest.raises(ValueError, match="not an SDE"):
+        plots.drift("model.npz", ax=ax)
     with pytest.raises(ValueError, match="pick one"):
         plots.forecast(model, driven([0, 1]), ax=ax)
 

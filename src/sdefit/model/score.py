@@ -131,10 +131,8 @@ def _score_snapshots(
 def _score_paths(
     model: "SDE", runs: list[Experiment], label: str, rng: np.random.Generator, uncertainty: bool
 ) -> Score:
-    times = np.concatenate(
-        [run.times[np.nonzero(_after_start(run.states, complete=True))[1]] for run in runs]
-    )
-    if not any(_after_start(run.states).any() for run in runs):
+    times = np.concatenate([run.times[np.nonzero(after_start(run.states, complete=True))[1]] for run in runs])
+    if not any(after_start(run.states).any() for run in runs):
         raise _nothing_to_forecast(label)
     counts = np.unique(times, return_counts=True)[1]
     many = 2 * counts[counts >= CLOUD].sum() > len(times)
@@ -148,7 +146,7 @@ def _score_paths(
     for run in runs:
         for launch in launches(model, run, copies + replicas, rng, uncertainty):
             states = run.states[launch.paths, launch.rows]
-            later = _after_start(states)
+            later = after_start(states)
             parts.append(
                 (run.times[launch.rows][np.nonzero(later)[1]], states[later], launch.readings[:, later])
             )
@@ -181,7 +179,7 @@ def _score_paths(
     return Score(label, *distances, _mean(_inside(observed, drawn)[seen]), errors, floors, notes)
 
 
-def _after_start(states: Array, *, complete: bool = False) -> Array:
+def after_start(states: Array, *, complete: bool = False) -> Array:
     """Which rows (Q, M) follow their path's first complete row, and hold some state, or all."""
     seen = ~np.isnan(states)
     whole = seen.all(2)

@@ -265,6 +265,11 @@ class SDE:
         return starting_rows(self.initial_samples(x0), control, n_paths, n_times, rng)
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, SDE):
+        raise ValueError(f"model is a {type(model).__name__}, not an SDE; get one from fit or load")
+
+
 def warn_outside(findings: list[str], subject: str) -> None:
     """Warn the caller's caller of what `outside_data` found."""
     if findings:

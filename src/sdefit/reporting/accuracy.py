@@ -7,12 +7,12 @@ import numpy as np
 from sdefit.arrays import Array
 from sdefit.kernels.domain import TIME
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.score import Score
-from sdefit.reporting.checks import listed
-from sdefit.reporting.dynamics import Dynamics, duration
+from sdefit.model.score import Score, after_start
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import LEVELS, Basis, Finding, Level
 from sdefit.reporting.pieces import grouped
 from sdefit.reporting.trials import Trials
+from sdefit.reporting.wording import duration, listed
 
 # Each pair is the limit of "good" and the limit of "caution", beyond what chance explains.
 _EXCESS_DISTANCE = (0.1, 0.4)
@@ -94,7 +94,7 @@ def _naive_error(dynamics: Dynamics, trials: Trials, score: Score) -> Array:
         later, starts = [], []
         for run in group:
             complete = ~np.isnan(run.states).any(2)
-            paths, rows = np.nonzero(np.cumsum(complete, 1) > complete)
+            paths, rows = np.nonzero(after_start(run.states))
             later.append(run.states[paths, rows])
             starts.append(run.states[paths, complete.argmax(1)[paths]])
         guesses = np.vstack(starts), dynamics.domain.mean[dynamics.domain.states]

@@ -1,5 +1,6 @@
 """What all the plots share: colours, and labels in which users' text stays text."""
 
+import numbers
 import textwrap
 from typing import Any
 
@@ -64,6 +65,6 @@ def index_of(choice: int | str, names: tuple[str, ...], argument: str) -> int:
     """The position of a column that was given by name or by position."""
     if choice in names:
         return names.index(choice)
-    if isinstance(choice, str) or choice not in range(len(names)):
+    if not (isinstance(choice, numbers.Integral) and choice in range(len(names))):
         raise ValueError(f"{argument}={choice!r} is not one of {list(names)}, nor the position of one")
-    return choice
+    return int(choice)

@@ -1,22 +1,24 @@
 """The checks that need no simulation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import LearnedSDE
-from sdefit.reporting.dynamics import Dynamics, duration, sample_steps, typical_step
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import Finding
+from sdefit.reporting.pieces import typical_step
 from sdefit.reporting.residuals import Residuals
+from sdefit.reporting.wording import duration, input_range, listed
 
 _COARSE = 1.0  # relaxation times in one step
 _LEAST_FREEDOM = 0.01  # of a control's standard deviation
 
 
-def quick_checks(dynamics: Dynamics, runs: Sequence[Experiment]) -> Iterator[Finding]:
-    steps = sample_steps(runs)
-    residuals = None if steps is None else Residuals(dynamics, steps)
+def quick_checks(
+    dynamics: Dynamics, runs: Sequence[Experiment], residuals: Residuals | None
+) -> Iterator[Finding]:
     if any(len(run.times) > 1 for run in runs):
         sampling = _sampling(dynamics, residuals.step if residuals else typical_step(runs), residuals)
         yield sampling
@@ -26,11 +28,6 @@ def quick_checks(dynamics: Dynamics, runs: Sequence[Experiment]) -> Iterator[Fin
     if isinstance(dynamics.model, LearnedSDE):
         yield from _controls(dynamics.model)
         yield from _snapshots(dynamics.model)
-
-
-def listed(words: Iterable[str]) -> str:
-    *most, last = words
-    return f"{', '.join(most)} and {last}" if most else last
 
 
 def _sampling(dynamics: Dynamics, step: float, residuals: Residuals | None) -> Finding:
@@ -111,7 +108,7 @@ def _measurement_noise(dynamics: Dynamics, residuals: Residuals | None) -> Itera
 def _controls(model: LearnedSDE) -> Iterator[Finding]:
     domain, names = model.domain, model.names.inputs
     channels = range(domain.size)[domain.controls]
-    fixed = [f"{names[i]} (always {domain.low[i]:.4g})" for i in channels if not domain.varies[i]]
+    fixed = [f"{names[i]} (always {domain.low[i]:g})" for i in channels if not domain.varies[i]]
     tied = [names[i] for i in channels if domain.varies[i] and _is_tied(model, i)]
     sentences = []
     if fixed:
@@ -126,7 +123,7 @@ def _controls(model: LearnedSDE) -> Iterator[Finding]:
         remedy = "Add experiments that vary each control by itself, or leave it out of the fit."
         yield Finding("controls", "caution", " ".join(sentences), remedy)
     elif channels:
-        ranges = listed(f"{names[i]} from {domain.low[i]:.3g} to {domain.high[i]:.3g}" for i in channels)
+        ranges = listed(f"{names[i]} from {input_range(domain, i)}" for i in channels)
         yield Finding("controls", "good", f"Every control varied in training: {ranges}.")
 
 

@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 
 from sdefit.arrays import Array
 from sdefit.data.experiment import Names
-from sdefit.kernels.domain import TIME
 from sdefit.model.intervals import diffusion_interval, drift_interval, why_no_interval
 from sdefit.model.learned import LearnedSDE
 from sdefit.reporting.axes import FAINT, FAMILY, MODEL, PLAIN, input_label, label, legend, shown, wrapped
-from sdefit.reporting.dynamics import Dynamics, rounded
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.residuals import Echo
+from sdefit.reporting.wording import rounded
 
 _LEAST_INFLUENCE = 0.03  # of the strongest input's
 _NEIGHBOURS = 0.15  # of the data, nearest to a slice
@@ -47,7 +47,8 @@ class Coefficient:
         z = self.dynamics.inputs[:, -500:]
         values, order = self(z), np.random.default_rng(0).permutation(z.shape[1])
         shuffled = (np.where(row[:, None], z[:, order], z) for row in np.eye(len(z), dtype=bool))
-        influence = np.array([np.abs(self(other) - values).mean() for other in shuffled])
+        # A handwritten model may be undefined at some of the shuffled points.
+        influence = np.nan_to_num([np.abs(self(other) - values) for other in shuffled], posinf=0).mean(1)
         least = max(_LEAST_INFLUENCE * influence.max(), 1e-9 * np.abs(values).mean())
         return [int(i) for i in np.argsort(-influence) if influence[i] > least]
 
@@ -73,13 +74,8 @@ class Coefficient:
         slices = list(self._slices(along, others))
         for line, colour in zip(slices, FAMILY if len(slices) > 1 else [MODEL], strict=False):
             ax.fill_between(line[along], *self.band(line), color=colour, alpha=0.2, lw=0)
-            ax.plot(
-                line[along],
-                self(line),
-                color=colour,
-                lw=1.8,
-                label=rounded(line[others[0], 0]) if others else None,
-            )
+            level = rounded(line[others[0], 0], self.dynamics.domain.scale[others[0]]) if others else None
+            ax.plot(line[along], self(line), color=colour, lw=1.8, label=level)
         rug, where = z[along, -200:], ax.get_xaxis_transform()
         ax.plot(
             rug, np.full(len(rug), 0.02), "|", color=FAINT, alpha=0.35, ms=6, transform=where, scalex=False
@@ -94,14 +90,7 @@ class Coefficient:
         """Lines (D, P) through observed points, each as long as the data near it reaches."""
         z = self.dynamics.inputs
         y = self.dynamics.domain.standardise(z)[others]
-        anchors = {}
-        for level in (0.15, 0.5, 0.85) if others else (0.5,):
-            anchor = 0
-            if others:
-                offset = np.abs(y[0] - np.quantile(y[0], level, method="nearest"))
-                near = np.flatnonzero(offset <= np.quantile(offset, 0.03))
-                anchor = near[(offset[near] + np.square(y[1:, near]).sum(0)).argmin()]
-            anchors[z[others[0], anchor] if others else 0] = anchor
+        anchors = {z[others[0], k]: k for k in _anchors(y)} if others else {0.0: 0}  # one for each value
         for anchor in anchors.values():
             distance = np.linalg.norm(y - y[:, [anchor]], axis=0)
             reach = np.quantile(z[along, distance <= np.quantile(distance, _NEIGHBOURS)], [0.005, 0.995])
@@ -119,12 +108,18 @@ class Coefficient:
         label(ax, *(input_label(names, i) for i in plane))
 
 
+def _anchors(y: Array) -> Iterator[int]:
+    """Of points (k, P), those with a low, a middling and a high first input, and typical other ones."""
+    for value in np.quantile(y[0], [0.15, 0.5, 0.85], method="nearest"):
+        offset = np.abs(y[0] - value)
+        near = np.flatnonzero(offset <= np.quantile(offset, 0.03))
+        yield int(near[(offset[near] + np.square(y[1:, near]).sum(0)).argmin()])
+
+
 def draw_flow(ax: Axes, dynamics: Dynamics, states: tuple[int, int]) -> None:
     """Arrows of the mean drift over the data in each cell of the plane of two states."""
-    points, drift = (
-        dynamics.inputs[[TIME + 1 + i for i in states]],
-        dynamics.drift(dynamics.inputs)[list(states)],
-    )
+    z = dynamics.inputs
+    points, drift = z[dynamics.domain.states][list(states)], dynamics.drift(z)[list(states)]
     width = (np.ptp(points, axis=1)[:, None] + 1e-300) / _CELLS
     corners = np.minimum((points - points.min(1)[:, None]) // width, _CELLS - 1)
     cells, cell = np.unique(corners, axis=1, return_inverse=True)
@@ -144,7 +139,7 @@ def draw_memory(ax: Axes, echoes: list[Echo], names: Names) -> None:
     ax.fill_between(lengths, -chance, chance, color=FAINT, alpha=0.25, lw=0)
     lines = ax.plot(lengths, [echo.correlation for echo in echoes], "o-", ms=3.5, lw=1.4)
     ax.set_xscale("log", base=2)
-    ax.set_xticks(lengths, map(str, lengths))
+    ax.set_xticks(lengths, [str(length) for length in lengths])
     ax.set_ylim(-1, 1)
     label(ax, "steps in a window", "correlation with the next")
     for line, name in zip(lines, names.state, strict=True):

@@ -8,15 +8,17 @@ from sdefit.arrays import Seed
 from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.fitting.fit import fit
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.sde import SDE
+from sdefit.model.sde import SDE, check_model
 from sdefit.reporting.accuracy import forecast_checks
 from sdefit.reporting.checks import quick_checks
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import LEVELS, Basis, Diagnosis, Finding
 from sdefit.reporting.overlap import fairest
 from sdefit.reporting.pieces import hold_out
+from sdefit.reporting.residuals import Residuals
 from sdefit.reporting.trials import Trials
 
+_KEPT_IN_A_REFIT = ("diffusion", "constraint", "kernel", "frame", "sampling")
 _REFIT = (
     "Give runs that the fit has not seen, or pass refit=True (--refit on the command line) "
     "to fit again without a fifth of these and test on that."
@@ -61,11 +63,11 @@ def diagnose(
 
 @dataclass(frozen=True, eq=False)
 class Examination:
-    """A diagnosis of `dynamics` on `runs`. Its forecasts were those of `forecaster` on `tests`."""
+    """A diagnosis of `dynamics` and its `residuals`. Its forecasts were those of `forecaster` on `tests`."""
 
     diagnosis: Diagnosis
     dynamics: Dynamics
-    runs: list[Experiment]
+    residuals: Residuals | None
     forecaster: Dynamics
     tests: list[Experiment]
 
@@ -73,12 +75,12 @@ class Examination:
 def examine(
     model: SDE, runs: Experiment | Iterable[Experiment] | None, refit: bool, rng: Seed
 ) -> Examination:
-    if not isinstance(model, SDE):
-        raise ValueError(f"model is a {type(model).__name__}, not an SDE; get one from fit or load")
+    check_model(model)  # before the runs, in case the two were swapped
     given = [] if runs is None else as_experiments(runs)
     given = [run if run.label else replace(run, label=f"#{i + 1}") for i, run in enumerate(given)]
     forecaster = dynamics = Dynamics.of(model, given)
-    findings, score = list(quick_checks(dynamics, given)), None
+    residuals = Residuals.of(dynamics, given)
+    findings, score = list(quick_checks(dynamics, given, residuals)), None
     basis: Basis
     if refit:
         if not (given and isinstance(model, LearnedSDE)):
@@ -103,16 +105,18 @@ def examine(
         score = forecaster.model.score(trials.pieces, rng=rng)
         findings[:0] = forecast_checks(forecaster, trials, score, basis)
     findings.sort(key=lambda finding: LEVELS.index(finding.level))
-    return Examination(Diagnosis(tuple(findings), basis, score), dynamics, given, forecaster, tests)
+    return Examination(Diagnosis(tuple(findings), basis, score), dynamics, residuals, forecaster, tests)
 
 
 def alarms(model: SDE, runs: list[Experiment]) -> list[Finding]:
     """What is wrong with a fresh fit, as far as that can be told without simulating."""
-    return [finding for finding in quick_checks(Dynamics.of(model, runs), runs) if finding.alarming]
+    dynamics = Dynamics.of(model, runs)
+    findings = quick_checks(dynamics, runs, Residuals.of(dynamics, runs))
+    return [finding for finding in findings if finding.alarming]
 
 
 def _options(model: LearnedSDE) -> dict[str, Any]:
     """The choices that do not come from the data. Scales and ridges do, so they would leak the test."""
     settings, method = model.record.settings, model.record.method
-    options = {name: settings[name] for name in ("diffusion", "constraint", "kernel") if name in settings}
+    options = {name: settings[name] for name in _KEPT_IN_A_REFIT if name in settings}
     return options | {"method": "auto" if "transition" in method else method}

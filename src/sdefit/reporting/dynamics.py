@@ -9,15 +9,12 @@ from numpy.typing import ArrayLike
 
 from sdefit.arrays import Array
 from sdefit.data.experiment import Experiment, Names, check_same_system
-from sdefit.fitting.transition.steps import Steps, Stretch
+from sdefit.fitting.strong.survey import survey
 from sdefit.kernels.domain import TIME, Domain
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.sde import SDE
-from sdefit.reporting.pieces import evenly, piece, thinned
+from sdefit.model.sde import SDE, check_model
+from sdefit.reporting.pieces import sample_steps
 
-_STEPS = 60_000
-_MOST_RUNS = 300
-_SHORTEST_STRETCH = 3000  # rows, where a record has them: memory shows only along a path
 _POINTS = 2000
 
 
@@ -31,20 +28,24 @@ class Dynamics:
 
     @classmethod
     def of(cls, model: SDE, runs: Sequence[Experiment]) -> "Dynamics":
+        check_model(model)
         if runs:
             check_same_system(model.names or runs[0].names, runs[0].names, "runs")
         if isinstance(model, LearnedSDE):
             return cls(model, model.names, model.support)
         if not runs:
             raise ValueError("a handwritten SDE has no data of its own; pass runs to say where to look")
-        steps = sample_steps(runs)
-        if steps is not None:
-            inputs = np.random.default_rng(0).permutation(steps.start, axis=1)[:, :_POINTS]
-        else:
-            from sdefit.fitting.strong.points import survey
-
-            inputs = survey(list(runs))[1]
-        return cls(model, model.names or runs[0].names, inputs)
+        steps, rng = sample_steps(runs), np.random.default_rng(0)
+        z = survey(runs)[1] if steps is None else rng.permutation(steps.start, axis=1)[:, :_POINTS]
+        dynamics = cls(model, model.names or runs[0].names, z)
+        defined = np.isfinite(dynamics.drift(z)).all(0) & np.isfinite(dynamics.diffusion(z)).all((0, 1))
+        if not defined.all():
+            point = zip(dynamics.names.inputs, z[:, defined.argmin()], strict=True)
+            raise ValueError(
+                f"the drift or the diffusion is not finite at {', '.join(f'{k} = {v:g}' for k, v in point)}, "
+                "which is in the data; define them wherever the data goes"
+            )
+        return dynamics
 
     @cached_property
     def domain(self) -> Domain:
@@ -65,7 +66,8 @@ class Dynamics:
         # A handwritten function may rely on what the simulator gives it: one time in each call.
         order = np.argsort(z[TIME])
         groups = np.split(order, 1 + np.flatnonzero(np.diff(z[TIME, order])))
-        values = np.concatenate([function(float(z[TIME, rows[0]]), x[rows], u[rows]) for rows in groups])
+        with np.errstate(all="ignore"):  # it may be undefined just beside the data
+            values = np.concatenate([function(float(z[TIME, rows[0]]), x[rows], u[rows]) for rows in groups])
         return np.moveaxis(values[np.argsort(order)], 0, -1)
 
     @cached_property
@@ -75,8 +77,9 @@ class Dynamics:
         for i in range(self.domain.size)[self.domain.states]:
             nudge = 0.25 * self.domain.scale[i] * np.eye(len(z))[:, [i]]
             slopes.append((self.drift(z + nudge) - self.drift(z - nudge)) / (2 * nudge[i]))
-        jacobians = np.nan_to_num(np.transpose(slopes, (2, 1, 0)))
-        return float(np.median(np.abs(np.linalg.eigvals(jacobians)).max(1)))
+        jacobians = np.transpose(slopes, (2, 1, 0))
+        rates = np.abs(np.linalg.eigvals(jacobians[np.isfinite(jacobians).all((1, 2))])).max(1)
+        return float(np.median(rates)) if len(rates) else 0.0
 
     @cached_property
     def memory(self) -> float:
@@ -92,33 +95,3 @@ class Dynamics:
         noise = np.diagonal(self.diffusion(self.inputs)).mean(0)
         rate = max(decay, float((noise / (2 * self.domain.scale[states] ** 2)).min()))
         return 1 / rate if rate > 0 else np.inf
-
-
-def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
-    """A bounded number of steps, in order along each path; None if no path has one."""
-    tracked = evenly([run for run in runs if run.tracked], _MOST_RUNS)
-    longest = max((len(run.times) for run in tracked), default=1)
-    chosen, parts = evenly(tracked, max(_STEPS // min(longest, _SHORTEST_STRETCH), 1)), []
-    for run in chosen:
-        quota = _STEPS // len(chosen)
-        some = thinned(run, max(quota // len(run.times), 1))
-        # The first rows of a path that was padded to share its times may all be empty.
-        first = int((~np.isnan(some.states).any(2)).any(0).argmax())
-        parts.append(Stretch(piece(some, rows=slice(first, first + quota)), continues=False).steps()[0])
-    return Steps.join(parts) if sum(map(len, parts)) else None
-
-
-def typical_step(runs: Sequence[Experiment]) -> float:
-    """The median time between observations."""
-    return float(np.median(np.concatenate([np.diff(run.times[:10_000]) for run in evenly(runs, _MOST_RUNS)])))
-
-
-def rounded(value: float) -> str:
-    """Three digits, as 1460 rather than 1.46e+03."""
-    return f"{float(f'{value:.3g}'):g}"
-
-
-def duration(value: float, names: Names) -> str:
-    """A length of time in words."""
-    number, unit = rounded(value), names.time_unit or ""
-    return f"{number} {unit.removesuffix('s') if number == '1' else unit}".strip()

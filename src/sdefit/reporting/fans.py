@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
-from sdefit.arrays import Array, Seed
+from sdefit.arrays import Array, Seed, spaced, varies
 from sdefit.data.controls import Constant, OpenLoop, Sampled
 from sdefit.data.experiment import Experiment, Names
 from sdefit.model.forecast import forecast_from_start
-from sdefit.reporting.axes import DATA, FAINT, MODEL, input_label, label, shown
+from sdefit.reporting.axes import DATA, FAINT, MODEL, input_label, label, legend, shown
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import is_record, piece, thinned
 from sdefit.reporting.trials import windows
+from sdefit.reporting.wording import rounded
 
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 _FORECASTS, _RECORD_FORECASTS = 1000, 300
@@ -51,7 +52,7 @@ class Fan:
     def draw(self, ax: Axes, state: int) -> None:
         for i, (part, forecast) in enumerate(zip(self.parts, self.forecasts, strict=True)):
             hide = "_" * (i > 0)  # Matplotlib leaves such labels out of a legend
-            rows = _spaced(len(part.times), _MOST_TIMES)
+            rows = spaced(len(part.times), _MOST_TIMES)
             times, bands = part.times[rows], _quantiles(_values(forecast, rows, state))
             ax.fill_between(
                 times, bands[0], bands[4], color=MODEL, alpha=0.16, lw=0, label=f"{hide}90% forecast"
@@ -69,29 +70,31 @@ class Fan:
 
     def draw_distribution(self, ax: Axes, state: int) -> None:
         """The last snapshot or, of a record, all the values visited."""
-        seen, forecast = (
-            np.concatenate(
-                [
-                    cloud
-                    for run in runs
-                    for cloud in _values(run, np.arange(len(run.times)) if self.is_record else [-1], state)
-                ]
-            )
-            for runs in (self.parts, self.forecasts)
-        )
+        seen, forecast = (self._compared(runs, state) for runs in (self.parts, self.forecasts))
         ends = np.concatenate(
             [np.quantile(values, [0.002, 0.998]) for values in (seen, forecast) if values.size]
         )
-        edges = np.histogram_bin_edges(ends, int(np.clip(len(seen) ** 0.5, 8, 40)))
+        # NumPy widens a range of zero, but refuses one that is only rounding.
+        edges = np.histogram_bin_edges(
+            ends if varies(ends) else ends[:1], int(np.clip(len(seen) ** 0.5, 8, 40))
+        )
         heights = [np.histogram(v, edges)[0] / np.diff(edges) / max(len(v), 1) for v in (seen, forecast)]
         ax.stairs(heights[0], edges, fill=True, color=FAINT, alpha=0.45, label="data")
         ax.stairs(heights[1], edges, color=MODEL, lw=1.6, label="forecast")
+        times = self.parts[0].times
         when = (
-            "at any time"
+            "any time"
             if self.is_record
-            else f"at {shown(self.names.time)} = {self.parts[0].times[-1]:.4g}"
+            else f"{shown(self.names.time)} = {rounded(times[-1], np.ptp(times) / 10)}"
         )
-        label(ax, f"{shown(self.names.state[state])} {when}", "density")
+        label(ax, f"{shown(self.names.state[state])} at {when}", "density")
+        legend(ax)
+
+    def _compared(self, runs: list[Experiment], state: int) -> Array:
+        if self.is_record:
+            values = np.concatenate([run.states[:, :, state].ravel() for run in runs])
+            return np.asarray(values[~np.isnan(values)])
+        return _values(runs[0], [-1], state)[0]
 
     @property
     def has_control(self) -> bool:
@@ -115,11 +118,6 @@ class Fan:
         label(ax, input_label(self.names, 0), f"control {shown(self.names.control[channel])}")
 
 
-def _spaced(count: int, most: int) -> Array:
-    """Up to `most` of `count` rows, with the first and the last."""
-    return np.unique(np.linspace(0, count - 1, most).round().astype(int))
-
-
 def _values(run: Experiment, rows: Array | list[int], state: int) -> list[Array]:
     """One state's observed values at each of `rows`."""
     clouds = run.states[:, rows, state].T if run.tracked else [run.samples[row][:, state] for row in rows]
@@ -134,7 +132,7 @@ def _quantiles(clouds: list[Array]) -> Array:
 
 def _draw_population(ax: Axes, times: Array, clouds: list[Array]) -> None:
     """Some individuals as dots, and the same quantiles as the fan's edges and middle."""
-    rng, marked = np.random.default_rng(0), _spaced(len(times), _MARKED_TIMES)
+    rng, marked = np.random.default_rng(0), spaced(len(times), _MARKED_TIMES)
     dots = [rng.permutation(clouds[i])[: _DOTS // len(marked)] for i in marked]
     at = np.repeat(times[marked], [len(values) for values in dots])
     at = at + rng.uniform(-0.005, 0.005, len(at)) * np.ptp(times)

@@ -19,6 +19,7 @@ from sdefit.reporting.curves import Coefficient
 from sdefit.reporting.diagnosis import examine
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import Diagnosis
+from sdefit.reporting.wording import input_range
 
 SUFFIXES = (".html", ".htm")
 
@@ -82,10 +83,8 @@ def _input_rows(dynamics: Dynamics) -> list[list[str]]:
     noise = np.zeros(domain.size)
     noise[domain.states] = model.sensor_noise
     return [
-        [name, role, f"{low:.4g} to {high:.4g}", f"± {std:.3g}" if std else ""]
-        for name, role, low, high, std in zip(
-            names.inputs, roles, domain.low, domain.high, noise, strict=True
-        )
+        [name, roles[i], input_range(domain, i), f"± {noise[i]:.3g}" if noise[i] else ""]
+        for i, name in enumerate(names.inputs)
     ]
 
 

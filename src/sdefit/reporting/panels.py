@@ -14,20 +14,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sdefit.arrays import Seed
+from sdefit.arrays import Seed, evenly
 from sdefit.data.controls import Constant
 from sdefit.data.experiment import Experiment
 from sdefit.model.stepping import DivergenceError
 from sdefit.progress import announce
-from sdefit.reporting.axes import legend
 from sdefit.reporting.curves import Coefficient, draw_flow, draw_memory
 from sdefit.reporting.diagnosis import Examination
-from sdefit.reporting.dynamics import Dynamics, duration, sample_steps
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.fans import Fan
-from sdefit.reporting.pieces import can_forecast, evenly, grouped, size
-from sdefit.reporting.residuals import Residuals
+from sdefit.reporting.pieces import can_forecast, grouped, size
+from sdefit.reporting.wording import duration
 
-_MOST_FANS = 4
+_MOST_FANS, _MOST_CONTROLS = 4, 3
 _FAN_PANELS = 12
 _CURVE_PANELS = 6
 _STYLE = {
@@ -114,31 +113,33 @@ def _fan_gallery(dynamics: Dynamics, run: Experiment, remark: str, rng: Seed) ->
         fan = Fan.of(dynamics, run, rng)
     except DivergenceError as error:
         return Gallery(title, str(error), [])
-    remarks, few = [remark], len(names.state) <= 2
+    remarks = [remark]
     if isinstance(run.control, Constant):
         remarks += [
-            f"{name} = {value:.4g}" for name, value in zip(names.control, run.control.value, strict=True)
+            f"{name} = {value:g}" for name, value in zip(names.control, run.control.value, strict=True)
         ]
     if len(fan.parts) > 1:
         remarks.append(
             f"the forecast restarts from the data every {duration(np.ptp(fan.parts[0].times), names)}"
         )
-    controls = range(min(len(names.control), 3) * fan.has_control)
-    panels, alone = [], few and (fan.is_record or len(names.state) == 1)
+    return Gallery(title, " · ".join(filter(None, remarks)), _fan_panels(fan))
+
+
+def _fan_panels(fan: Fan) -> list[Panel]:
+    """A wide forecast shares its row with a control or, once those run out, with its distribution."""
+    names, n = fan.names, len(fan.names.state)
+    controls = [
+        panel(f"Control {name}", partial(fan.draw_control, channel=i))
+        for i, name in enumerate(names.control[:_MOST_CONTROLS] if fan.has_control else ())
+    ]
+    panels, wide = [], n == 1 or (n == 2 and fan.is_record)
     for i, name in enumerate(names.state):
-        panels.append(panel(f"Forecast of {name} against the data", partial(fan.draw, state=i), wide=alone))
-        if alone and i < len(controls):
-            panels.append(panel(f"Control {names.control[i]}", partial(fan.draw_control, channel=i)))
-        elif alone:
-            panels.append(panel(f"Distribution of {name}", partial(_distribution, fan, i)))
-    for i in controls[len(names.state) * alone :]:
-        panels.append(panel(f"Control {names.control[i]}", partial(fan.draw_control, channel=i)))
-    return Gallery(title, " · ".join(filter(None, remarks)), panels)
-
-
-def _distribution(fan: Fan, state: int, ax: Axes) -> None:
-    fan.draw_distribution(ax, state)
-    legend(ax)
+        panels.append(panel(f"Forecast of {name} against the data", partial(fan.draw, state=i), wide=wide))
+        if wide and controls:
+            panels.append(controls.pop(0))
+        elif wide:
+            panels.append(panel(f"Distribution of {name}", partial(fan.draw_distribution, state=i)))
+    return panels + controls
 
 
 def drift_panels(dynamics: Dynamics) -> list[Panel]:
@@ -178,7 +179,6 @@ def _curve_panels(coefficients: list[Coefficient], most: int = 3) -> list[Panel]
 
 
 def memory_panels(examination: Examination) -> list[Panel]:
-    dynamics, steps = examination.dynamics, sample_steps(examination.runs)
-    echoes = [] if steps is None else Residuals(dynamics, steps).echoes
-    draw = partial(draw_memory, echoes=echoes, names=dynamics.names)
+    echoes = examination.residuals.echoes if examination.residuals else []
+    draw = partial(draw_memory, echoes=echoes, names=examination.dynamics.names)
     return [panel("Memory in the model's errors", draw, wide=True)] if len(echoes) > 1 else []

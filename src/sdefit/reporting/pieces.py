@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
+from sdefit.arrays import evenly
 from sdefit.data.experiment import Experiment, as_experiments
+from sdefit.fitting.transition.steps import Steps, Stretch
 from sdefit.model.forecast import CLOUD
+from sdefit.model.score import after_start
 
-Item = TypeVar("Item")
-ALL = slice(None)
+_ALL = slice(None)
+_STEPS = 60_000
+_MOST_RUNS = 300
+_SHORTEST_STRETCH = 3000  # rows, where a record has them: memory shows only along a path
 
 
 def hold_out(
@@ -65,12 +69,6 @@ def _split(run: Experiment, share: float) -> tuple[Experiment, Experiment]:
     return piece(run, rows=slice(cut)), piece(run, rows=slice(cut, None))
 
 
-def evenly(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count` items, from the middles of equal stretches."""
-    count = min(count, len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
-
-
 def grouped(runs: Sequence[Experiment]) -> list[list[Experiment]]:
     """The runs that share a label, together."""
     groups: dict[str | int, list[Experiment]] = {}
@@ -96,14 +94,10 @@ def is_record(run: Experiment) -> bool:
 
 def can_forecast(run: Experiment) -> bool:
     """Whether something was observed after a complete start."""
-    if not run.tracked:
-        return len(run.times) > 1
-    seen = ~np.isnan(run.states)
-    started = np.logical_or.accumulate(seen.all(2), axis=1)
-    return bool((started[:, :-1, None] & seen[:, 1:]).any())
+    return bool(after_start(run.states).any()) if run.tracked else len(run.times) > 1
 
 
-def piece(run: Experiment, *, paths: slice = ALL, rows: slice = ALL) -> Experiment:
+def piece(run: Experiment, *, paths: slice = _ALL, rows: slice = _ALL) -> Experiment:
     """Some of the individuals at some of the times."""
     observations = run.states[paths, rows] if run.tracked else tuple(c[paths] for c in run.samples[rows])
     return replace(
@@ -116,3 +110,22 @@ def thinned(run: Experiment, count: int) -> Experiment:
     if run.tracked:
         return piece(run, paths=slice(None, None, -(-len(run.states) // count)))
     return replace(run, observations=tuple(cloud[:: -(-len(cloud) // count)] for cloud in run.samples))
+
+
+def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
+    """A bounded number of steps, in order along each path; None if no path has one."""
+    tracked = evenly([run for run in runs if run.tracked], _MOST_RUNS)
+    longest = max((len(run.times) for run in tracked), default=1)
+    chosen, parts = evenly(tracked, max(_STEPS // min(longest, _SHORTEST_STRETCH), 1)), []
+    for run in chosen:
+        quota = _STEPS // len(chosen)
+        some = thinned(run, max(quota // len(run.times), 1))
+        # The first rows of a path that was padded to share its times may all be empty.
+        first = int((~np.isnan(some.states).any(2)).any(0).argmax())
+        parts.append(Stretch(piece(some, rows=slice(first, first + quota)), continues=False).steps()[0])
+    return Steps.join(parts) if sum(map(len, parts)) else None
+
+
+def typical_step(runs: Sequence[Experiment]) -> float:
+    """The median time between observations."""
+    return float(np.median(np.concatenate([np.diff(run.times[:10_000]) for run in evenly(runs, _MOST_RUNS)])))

@@ -5,14 +5,17 @@ cancels inside a sum over a window of steps, and two windows with a step between
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from sdefit.arrays import Array
+from sdefit.data.experiment import Experiment
 from sdefit.fitting.transition.steps import Steps
 from sdefit.reporting.dynamics import Dynamics
+from sdefit.reporting.pieces import sample_steps
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.1
@@ -40,6 +43,12 @@ class Residuals:
 
     dynamics: Dynamics
     steps: Steps
+
+    @classmethod
+    def of(cls, dynamics: Dynamics, runs: Sequence[Experiment]) -> "Residuals | None":
+        """None if no path has a step."""
+        steps = sample_steps(runs)
+        return None if steps is None else cls(dynamics, steps)
 
     @cached_property
     def step(self) -> float:
@@ -72,8 +81,8 @@ class Residuals:
     def _place(self) -> Array:
         """How many steps came before each without a break; −1 on a step across a gap."""
         index = np.arange(len(self.steps))
-        origin = np.where(self.unbroken, np.where(self.steps.has_previous, 0, index), index + 1)
-        return np.asarray(index - np.maximum.accumulate(origin))
+        since_gap = index - np.maximum.accumulate(np.where(self.unbroken, 0, index + 1))
+        return np.asarray(np.minimum(self.steps.places, since_gap))
 
     @cached_property
     def _totals(self) -> Array:

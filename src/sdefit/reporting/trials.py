@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sdefit.arrays import evenly
 from sdefit.data.controls import Constant
 from sdefit.data.experiment import Experiment
-from sdefit.reporting.dynamics import Dynamics, typical_step
+from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import (
     can_forecast,
-    evenly,
     grouped,
     individuals,
     is_record,
     piece,
     size,
     thinned,
+    typical_step,
 )
 
 _MOST_EXPERIMENTS = 8

@@ -7,9 +7,10 @@ from sdefit import Experiment, Feedback
 from sdefit.fitting.layout import Layout, Output, entry_patterns
 from sdefit.fitting.strong.density import DensityEstimate
 from sdefit.fitting.strong.frame import Clouds
-from sdefit.fitting.strong.points import Points, Sites, survey
+from sdefit.fitting.strong.points import Points, Sites
 from sdefit.fitting.strong.rows import design, strong_equations
 from sdefit.fitting.strong.smoothing import Bandwidths
+from sdefit.fitting.strong.survey import survey
 from sdefit.kernels.basis import Basis, Products
 from sdefit.kernels.domain import stack_inputs
 from sdefit.kernels.radial import KERNELS

@@ -14,8 +14,9 @@ from sdefit.fitting.settings import Settings
 from sdefit.fitting.solve import constrain_softly, solve_ridge
 from sdefit.fitting.strong.frame import Clouds
 from sdefit.fitting.strong.options import StrongOptions
-from sdefit.fitting.strong.points import Points, Sites, survey
+from sdefit.fitting.strong.points import Points, Sites
 from sdefit.fitting.strong.smoothing import Bandwidths
+from sdefit.fitting.strong.survey import survey
 from sdefit.kernels.basis import Basis
 from sdefit.kernels.domain import TIME
 from sdefit.kernels.nystrom import choose_centres
@@ -26,7 +27,8 @@ from sdefit.model.record import Record
 
 _POINTS, _FEWEST_PER_EXPERIMENT = 16_000, 50
 _SAMPLE = 2500  # points that may become centres, and at which the diffusion is constrained
-_CENTRES, _CENTRES_IN_ALL, _TOLERANCE = 200, 900, 1e-6
+_CENTRES, _TOLERANCE = 200, 1e-6
+_CENTRES_IN_ALL, _OBSERVATIONS_PER_CENTRE = (400, 900), 50  # over all functions: more as the data grow
 _LINEAR_PRIOR = 10.0  # how much larger than a kernel term the constant and linear terms may be
 _FLOOR = 1e-6  # of the diffusion that would fill a cloud's width over the experiment
 
@@ -49,13 +51,27 @@ class Unknowns:
     prior: Array
     basis: Basis
 
+    def reduced(self, equations: NormalEquations) -> NormalEquations:
+        """The equations for `v`. The prior has one block for each output, which saves most of the work."""
+
+        def reduce(rows: Array) -> Array:
+            return np.concatenate([self.prior[span, span].T @ rows[span] for span in self.layout.spans])
+
+        return NormalEquations(reduce(reduce(equations.gram).T), reduce(equations.moment), equations.count)
+
 
 class Matching:
+    """What stays the same while hyperparameters vary: the clouds, and where their points are.
+
+    Priors and floors are in the units of a typical cloud's `width` (n,) and a typical `duration`.
+    """
+
     def __init__(
         self, runs: list[Experiment], settings: Settings, options: StrongOptions, executor: Executor | None
     ) -> None:
         self.runs, self.settings, self.executor, self.moving = runs, settings, executor, options.moving
         self.clouds = [Clouds.of(run, moving=self.moving, name=f"runs[{i}]") for i, run in enumerate(runs)]
+        self.observations = sum(int(clouds.sizes.sum()) for clouds in self.clouds)
         self.domain, self.support = survey(runs)
         self.count = int(options.points or max(_POINTS, _FEWEST_PER_EXPERIMENT * len(runs)))
         if self.count < len(runs):
@@ -110,7 +126,8 @@ class Matching:
     def _basis(self, length_scales: tuple[float, ...], functions: int) -> tuple[Basis, Array]:
         domain, kernel, pinned = self.domain, KERNELS[self.settings.kernel], self.settings.centres
         rates = domain.varies * domain.scale / length_scales
-        limit = pinned or max(min(_CENTRES, _CENTRES_IN_ALL // functions), 4)
+        in_all = int(np.clip(self.observations // _OBSERVATIONS_PER_CENTRE, *_CENTRES_IN_ALL))
+        limit = pinned or max(min(_CENTRES, in_all // functions), 4)
         centres, orthonormal = choose_centres(
             kernel, domain.standardise(self.sample).T, rates, limit, 1e-10 if pinned else _TOLERANCE
         )
@@ -169,10 +186,9 @@ class Matching:
             "drift": ["linear", *kernel] if self.moving else kernel or ["constant"],
             "diffusion": kernel if kernel and candidate.diffusion != "constant" else ["constant"],
         }
-        observations = sum(int(clouds.sizes.sum()) for clouds in self.clouds)
         constraint = self.settings.constraint
         return Record(
-            "strong", candidate.diffusion, constraint, len(self.runs), observations, settings, terms
+            "strong", candidate.diffusion, constraint, len(self.runs), self.observations, settings, terms
         )
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from sdefit.arrays import Array, as_floats
 from sdefit.data.controls import Control, Feedback, OpenLoop
-from sdefit.data.experiment import Experiment
 from sdefit.fitting.strong.density import DensityDerivatives, DensityEstimate
 from sdefit.fitting.strong.frame import Clouds
 from sdefit.fitting.strong.options import Sampling
@@ -16,7 +15,6 @@ from sdefit.kernels.domain import TIME, Domain, stack_inputs
 
 _SHARED_PER_STATE = 48
 _DIFFERENCE_STEP = 1e-4  # of a state's scale
-_SUPPORT = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,22 +121,3 @@ def _respond(control: Control, t: float, x: Array, scale: Array) -> tuple[Array,
 
     u = value(x)
     return u, derivative(x, 1), derivative(x, 2)
-
-
-def survey(runs: list[Experiment]) -> tuple[Domain, Array]:
-    """The domain of the data, and a sample (D, P) of its inputs."""
-    rng, typical, extreme = np.random.default_rng(0), [], []
-    each = -(-_SUPPORT // sum(len(run.times) for run in runs))
-    for run in runs:
-        for t, cloud in zip(run.times.tolist(), run.samples, strict=True):
-            if len(cloud):
-                x = cloud[np.r_[rng.integers(len(cloud), size=each), cloud.argmin(0), cloud.argmax(0)]]
-                z = stack_inputs(t, x.T, run.control.at(t, x).T)
-                typical.append(z[:, :each])
-                extreme.append(z[:, each:])
-        if isinstance(run.control, OpenLoop):  # it may do more between the snapshots than at them
-            u = run.control.step_means(run.times)[0].T
-            extreme.append(stack_inputs(run.times[:-1], np.tile(x[:1].T, u.shape[1]), u))
-    sample, n = np.hstack(typical), runs[0].n_states
-    whole = Domain.around(np.hstack([sample, *extreme]), n)
-    return whole, rng.permutation(sample, axis=1)[:, :_SUPPORT]
