@@ -9,8 +9,8 @@ from sdefit.data.controls import Feedback, Sampled
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.reading import read, scan
 from sdefit.data.shards import Shard
-from sdefit.decisions.assessment import Assessment, Estimate, assess
-from sdefit.decisions.measures import cvar, value_at_risk
+from sdefit.decisions.assessment import Assessment, assess
+from sdefit.decisions.measures import Estimate, cvar, value_at_risk
 from sdefit.decisions.planning import Plan, plan
 from sdefit.decisions.suggestion import Suggestion, suggest
 from sdefit.fitting.fit import fit

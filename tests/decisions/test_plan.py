@@ -93,17 +93,17 @@ def test_the_adjoint_matches_finite_differences(risk):
     rollout = Rollout(problem, rng.normal(size=(500, 2)), np.array([1, 1.2, 2]), 0.2, rng)
     controls = rng.uniform(-1, 1, (2, 2))
     nudges = 1e-5 * np.eye(4).reshape(4, 2, 2)
-    expected = [(rollout.value(controls + h) - rollout.value(controls - h)) / 2e-5 for h in nudges]
-    assert_allclose(rollout.value_and_gradient(controls)[1].ravel(), expected, atol=0.015)
+    expected = [(rollout.run(controls + h).value - rollout.run(controls - h).value) / 2e-5 for h in nudges]
+    assert_allclose(rollout.gradient(rollout.run(controls)).ravel(), expected, atol=0.015)
 
 
 def test_a_sample_of_the_paths_gives_nearly_the_same_gradient(monkeypatch):
     problem = Problem(random_model(), squares, effort, np.full(1, -2.0), np.full(1, 2.0), "cvar", 1, 0.05)
     rng, controls = np.random.default_rng(0), np.array([[1.0], [-1.5]])
     rollout = Rollout(problem, np.zeros((1000, 2)), np.array([1, 1.5, 2]), 0.2, rng)
-    expected = rollout.value_and_gradient(controls)[1]
+    expected = rollout.gradient(rollout.run(controls))
     monkeypatch.setattr("sdefit.decisions.rollout._GRADIENT_WORK", 1000)
-    assert_allclose(rollout.value_and_gradient(controls)[1], expected, rtol=0.05)
+    assert_allclose(rollout.gradient(rollout.run(controls)), expected, rtol=0.05)
 
 
 def test_a_loss_that_jumps():
@@ -119,7 +119,8 @@ def test_bounds_hold_in_any_units_and_without_noise(unit):
     model = sdefit.SDE(lambda t, x, u: u, lambda t, x, u: np.zeros((3, 3)))
     bounds = unit * np.array([[-1, -1, 0.25], [1, 1, 0.25]])
     goal = unit * np.array([5, 0.3, 0])
-    best = sdefit.plan(model, [0, 0, 0], [0, 1], loss=lambda x: squares(x - goal), bounds=bounds, n_paths=2)
+    options = {"bounds": bounds, "n_paths": 2, "rng": 0}
+    best = sdefit.plan(model, [0, 0, 0], [0, 1], loss=lambda x: squares(x - goal), **options)
     assert_allclose(best.control.values / unit, [[1, 0.3, 0.25]], atol=0.01)
 
 
@@ -127,6 +128,24 @@ def test_controls_that_blow_up_are_avoided():
     model = sdefit.SDE(lambda t, x, u: x**3 + u, lambda t, x, u: [[1e-4]])
     best = sdefit.plan(model, [1], np.linspace(0, 1, 5), loss=squares, bounds=(-3, 3), n_paths=200, rng=0)
     assert best.assessment.mean.value < 0.01
+
+
+def test_a_tail_too_thin_for_the_paths_has_no_error_bar():
+    best = sdefit.plan(WALK, [1], [0, 1], loss=squares, bounds=(-1, 1), tail=1e-5, n_paths=20, rng=0)
+    assert best.objective.error == best.assessment.cvar.error == best.assessment.value_at_risk.error == np.inf
+    assert best.assessment.mean.error < 0.01
+    assert sdefit.assess(WALK, [1], [0, 1], loss=squares, control=0, n_paths=1, rng=0).mean.error == np.inf
+
+
+def test_a_file_name_is_not_a_model():
+    bounded = {"bounds": (0, 1)}
+    for decide, options in [
+        (sdefit.assess, {"loss": squares}),
+        (sdefit.plan, {"loss": squares, **bounded}),
+        (sdefit.suggest, bounded),
+    ]:
+        with pytest.raises(ValueError, match="model is a str, not an SDE"):
+            decide("model.npz", [0], [0, 1], **options)
 
 
 def test_one_seed_gives_one_plan():
@@ -155,6 +174,7 @@ def test_a_plan_says_when_it_leaves_the_data():
         ({"risk": "var"}, "risk must be"),
         ({"risk_weight": -1}, "risk_weight"),
         ({"loss": None}, "no cost"),
+        ({"running_cost": lambda x, u: x}, r"running_cost must be a function of \(t, x, u\)"),
         ({"loss": lambda x: x[:, 0] * np.nan}, "loss.* is nan"),
     ],
 )

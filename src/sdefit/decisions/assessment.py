@@ -1,5 +1,6 @@
 """The expectation and the risk of a loss under a given control, with Monte Carlo error bars."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -7,30 +8,17 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Seed, as_floats, as_times
+from sdefit.arrays import Array, Seed, as_floats
 from sdefit.data.controls import ControlLike, Feedback, as_control
 from sdefit.data.experiment import Experiment
-from sdefit.decisions.measures import MEASURES, check_tail, threshold
-from sdefit.model.sde import SDE, UNCERTAIN_MODELS, warn_outside
+from sdefit.decisions.grids import checked_times, subdivide
+from sdefit.decisions.measures import MEASURES, Estimate, check_tail, standard_error, threshold
+from sdefit.model.sde import SDE, UNCERTAIN_MODELS, check_model, warn_outside
 
 Loss: TypeAlias = Callable[[Array], ArrayLike]
 RunningCost: TypeAlias = Callable[[float, Array, Array], ArrayLike]
 
-_COST_INTERVALS = 100
-
-
-@dataclass(frozen=True, repr=False)
-class Estimate:
-    """A Monte Carlo estimate and its standard error."""
-
-    value: float
-    error: float
-
-    def __float__(self) -> float:
-        return self.value
-
-    def __repr__(self) -> str:
-        return f"{self.value:.5g} ± {self.error:.2g}"
+_COST_INTERVALS = 96  # the fewest; just under 100, so that a grid of 100 times is not cut in two
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +65,7 @@ def assess(
     tail : the share of worst outcomes that the value at risk and the CVaR are about
     uncertainty : whether the figures include the model's own uncertainty
     """
+    check_model(model)
     check_tail(tail)
     grid, held = checked_horizon(times, loss, running_cost), as_control(control)
     grid = subdivide(np.union1d(grid, held.breaks(grid)), (grid[-1] - grid[0]) / _COST_INTERVALS)
@@ -87,47 +76,39 @@ def assess(
         warn_outside(model.outside_data(forecast), "the forecast")
     costs = _path_costs(forecast, loss, running_cost)
     groups = UNCERTAIN_MODELS if uncertainty else len(costs)
+    mean = Estimate(float(costs.mean()), standard_error(costs, groups))
+    variance, influence = MEASURES["variance"](costs, tail)
+    spread = Estimate(variance, standard_error(influence(costs), groups))
+    return Assessment(mean, spread, *_tail_estimates(costs, tail, groups), tail, costs, forecast)
 
-    def estimate(name: str) -> Estimate:
-        value, influence = MEASURES[name](costs, tail)
-        return Estimate(value, standard_error(influence(costs), groups))
 
-    edge = threshold(costs, tail)
+def _tail_estimates(costs: Array, tail: float, groups: int) -> tuple[Estimate, Estimate]:
+    """The value at risk and the CVaR."""
+    edge, (cvar, influence) = threshold(costs, tail), MEASURES["cvar"](costs, tail)
+    if tail * len(costs) < 1 - 1e-12:  # no path shows what lies in so thin a tail
+        return Estimate(edge, np.inf), Estimate(cvar, np.inf)
     slip = standard_error(costs > edge, groups)  # how far off the share beyond the edge may be
     band = (threshold(costs, tail - 2 * slip) - threshold(costs, tail + 2 * slip)) / 4
-    mean = Estimate(float(costs.mean()), standard_error(costs, groups))
-    return Assessment(
-        mean, estimate("variance"), Estimate(edge, band), estimate("cvar"), tail, costs, forecast
-    )
+    return Estimate(edge, band), Estimate(cvar, standard_error(influence(costs), groups))
 
 
 def checked_horizon(times: ArrayLike, loss: Loss | None, running_cost: RunningCost | None) -> Array:
     if loss is None and running_cost is None:
         raise ValueError("there is no cost; give loss=, running_cost=, or both")
-    for name, function in (("loss", loss), ("running_cost", running_cost)):
-        if function is not None and not callable(function):
-            raise ValueError(f"{name} must be a function, not a {type(function).__name__}")
+    for name, function, arguments in (("loss", loss, "x"), ("running_cost", running_cost, "txu")):
+        if function is not None and not _takes(function, len(arguments)):
+            raise ValueError(f"{name} must be a function of ({', '.join(arguments)}), with x of shape (P, n)")
     return checked_times(times)
 
 
-def checked_times(times: ArrayLike) -> Array:
-    grid = as_times(times)
-    if len(grid) < 2:
-        raise ValueError("times must hold a start and an end, so at least two values")
-    return grid
-
-
-def subdivide(edges: Array, longest: float) -> Array:
-    """`edges`, with each interval cut into equal parts no longer than `longest`."""
-    counts = np.ceil(np.diff(edges) / longest * (1 - 1e-9))
-    ranks = np.concatenate([[0], np.cumsum(counts)])
-    return np.unique(np.interp(np.arange(ranks[-1] + 1), ranks, edges))
-
-
-def standard_error(values: Array, groups: int) -> float:
-    """Of the mean of `values`, where only entries a multiple of `groups` apart may be dependent."""
-    sums = np.bincount(np.arange(len(values)) % groups, values - values.mean())
-    return float(np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / len(values))
+def _takes(function: Callable[..., ArrayLike], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function has no signature to check
+        pass
+    return True
 
 
 def per_path(values: ArrayLike, count: int, name: str) -> Array:

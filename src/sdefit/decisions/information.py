@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.decisions.assessment import subdivide
+from sdefit.decisions.grids import steps_between
 from sdefit.kernels.domain import stack_inputs
 from sdefit.kernels.parallel import check_cancelled
 from sdefit.limits import MAX_INNER_STEPS
@@ -55,9 +55,8 @@ class Rehearsal:
         self.scheme, self.starts, self.seed = Scheme(ensemble), starts, rng.integers(2**63)
         domain = ensemble.model.domain
         self.low, self.high, self.scale = (row[:, None] for row in (*box, domain.scale[domain.states]))
-        self.times = subdivide(knots, min(step, (knots[-1] - knots[0]) / _STUDIED_TIMES))
-        self.pieces = np.searchsorted(knots, self.times[:-1], side="right") - 1
-        middles = knots[0] + (np.arange(_STUDIED_TIMES) + 0.5) * (knots[-1] - knots[0]) / _STUDIED_TIMES
+        self.times, self.pieces = steps_between(knots, min(step, np.ptp(knots) / _STUDIED_TIMES))
+        middles = knots[0] + (np.arange(_STUDIED_TIMES) + 0.5) * np.ptp(knots) / _STUDIED_TIMES
         self.repeats = np.diff(np.searchsorted(middles, self.times))
 
     def run(self, controls: Array) -> Outcome:

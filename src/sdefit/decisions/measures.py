@@ -1,7 +1,7 @@
-"""Risk measures of a sample of losses (section 4.4 of the paper). High losses are bad."""
+"""Risk measures of a sample of losses (section 4.4 of the paper), and their errors. High losses are bad."""
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -15,6 +15,28 @@ RiskName: TypeAlias = Literal["cvar", "value_at_risk", "variance"]
 # value by about (influence(b) − influence(a)) / P. Error bars and gradients both follow from that.
 Influence: TypeAlias = Callable[[Array], Array]
 Measured: TypeAlias = tuple[float, Influence]
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    """A Monte Carlo estimate and its standard error, which is infinite if the paths are too few to tell."""
+
+    value: float
+    error: float
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"{self.value:.5g} ± {self.error:.2g}"
+
+
+def standard_error(values: Array, groups: int) -> float:
+    """Of the mean of `values`, where only entries a multiple of `groups` apart may be dependent."""
+    sums = np.bincount(np.arange(len(values)) % groups, values - values.mean())
+    if len(sums) < 2:
+        return np.inf
+    return float(np.sqrt(sums @ sums * len(sums) / (len(sums) - 1)) / len(values))
 
 
 def cvar(losses: ArrayLike, *, tail: float = 0.05) -> float:
@@ -45,7 +67,7 @@ def _sample(losses: ArrayLike) -> Array:
 
 def threshold(losses: Array, tail: float) -> float:
     """The value at risk, with tails beyond 0 and 1 giving the extremes."""
-    above = min(max(math.floor(tail * len(losses) * (1 + 1e-12)), 0), len(losses) - 1)
+    above = int(np.clip(tail * len(losses) * (1 + 1e-12), 0, len(losses) - 1))
     return float(np.partition(losses, -1 - above)[-1 - above])
 
 

@@ -1,5 +1,6 @@
 """Risk-averse optimal control (Eq. 33): the open-loop control with the lowest mean cost plus risk."""
 
+import heapq
 import numbers
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,26 +11,18 @@ from numpy.typing import ArrayLike
 
 from sdefit.arrays import Array, Seed
 from sdefit.data.controls import Sampled, as_control
-from sdefit.decisions.assessment import (
-    Assessment,
-    Estimate,
-    Loss,
-    RunningCost,
-    assess,
-    checked_horizon,
-)
-from sdefit.decisions.measures import MEASURES, RiskName, check_tail
+from sdefit.decisions.assessment import Assessment, Loss, RunningCost, assess, checked_horizon
+from sdefit.decisions.grids import search_knots, search_step
+from sdefit.decisions.measures import MEASURES, Estimate, RiskName, check_tail
 from sdefit.decisions.reach import as_bounds, beyond_data
-from sdefit.decisions.rollout import Problem, Rollout
+from sdefit.decisions.rollout import Problem, Rollout, Trial
 from sdefit.kernels.parallel import serial_blas
-from sdefit.model.sde import SDE, warn_outside
-from sdefit.model.stepping import Batch, DivergenceError, natural_step
+from sdefit.model.sde import SDE, check_model, warn_outside
 from sdefit.progress import announce
 
-_ROUGH_PIECES, _MOST_PIECES = 10, 100
+_ROUGH_PIECES, _ROUGH_STEPS = 10, 20
 _CANDIDATES, _CONTENDERS = 32, 3
 _PATHS_IN_TAIL = 100
-_LONGER_STEPS = 2.5  # than the simulator's: an optimum is far less sensitive than the objective's value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,6 +85,7 @@ def plan(
         The paths that the search uses: by default 2,000, or up to 10,000 to put 100 in the tail.
     """
     grid, generator = checked_horizon(times, loss, running_cost), np.random.default_rng(rng)
+    check_model(model)
     check_tail(tail)
     if risk not in MEASURES:
         raise ValueError(f"risk must be one of {', '.join(map(repr, MEASURES))}, not {risk!r}")
@@ -118,44 +112,33 @@ def plan(
         rng=generator,
         warn=False,
     )
-    value = fresh.mean.value + risk_weight * getattr(fresh, risk).value
+    measured: Estimate = getattr(fresh, risk)
+    error = np.inf if risk_weight and np.isinf(measured.error) else problem.error(fresh.costs)
     findings = beyond_data(model, fresh.forecast)
     warn_outside(findings, "the plan")
-    return Plan(control, Estimate(value, problem.error(fresh.costs)), fresh, tuple(findings))
+    return Plan(
+        control, Estimate(fresh.mean.value + risk_weight * measured.value, error), fresh, tuple(findings)
+    )
 
 
 def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Generator) -> Sampled:
-    """Descend from several controls with few pieces and paths, then refine the best."""
-
-    def rollout(pieces: int, paths: Array, guess: Sampled) -> Rollout:
-        step = search_step(problem.model, paths[:64], guess)
-        return Rollout(problem, paths, search_knots(times, pieces), step, rng)
-
+    """Descend from several controls with few pieces, steps and paths, then refine the best."""
     middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
-    rough = rollout(_ROUGH_PIECES, starts[: max(len(starts) // 6, 64)], middle)
-    candidates = sorted(_candidates(problem, rough.knots, rng), key=rough.value)
-    contenders = []
-    for i, candidate in enumerate(candidates[:_CONTENDERS]):
+    step = search_step(problem.model, starts, middle)
+    step = min(2 * step, max(step, np.ptp(times) / _ROUGH_STEPS))
+    few = starts[: max(len(starts) // 6, 64)]
+    rough = Rollout(problem, few, search_knots(times, _ROUGH_PIECES), step, rng)
+    trials, found = map(rough.run, _candidates(problem, rough.knots, rng)), []
+    for i, trial in enumerate(heapq.nsmallest(_CONTENDERS, trials, key=lambda trial: trial.value)):
         announce("searching for a plan", i / _CONTENDERS)
-        contenders.append(Sampled(rough.knots, _descend(rough, candidate, 30)))
+        found.append(_descend(rough, trial, 30))
+    contenders = [Sampled(rough.knots, controls) for _, controls in sorted(found, key=lambda pair: pair[0])]
+
     announce("refining the plan")
-    fine = rollout(_MOST_PIECES, starts, min(contenders, key=lambda control: rough.value(control.values)))
-    guess = min((control.step_means(fine.knots)[0] for control in contenders), key=fine.value)
-    return Sampled(fine.knots, _descend(fine, guess, 60))
-
-
-def search_knots(times: Array, pieces: int) -> Array:
-    """Some of `times`, evenly spread, with at most `pieces` intervals between them."""
-    return np.asarray(times[np.unique(np.linspace(0, len(times) - 1, pieces + 1).round().astype(int))])
-
-
-def search_step(model: SDE, starts: Array, control: Sampled) -> float:
-    stops = np.linspace(control.times[0], control.times[-1], 21)
-    try:
-        batch = Batch(model, starts, control, np.random.SeedSequence(0))
-        return _LONGER_STEPS * natural_step(batch, np.union1d(stops, control.breaks(stops)))
-    except DivergenceError:  # under this control; another may hold the system
-        return float(stops[-1] - stops[0]) / 100
+    step = search_step(problem.model, starts, contenders[0])
+    fine = Rollout(problem, starts, search_knots(times), step, rng)
+    trials = map(fine.run, (control.step_means(fine.knots)[0] for control in contenders))
+    return Sampled(fine.knots, _descend(fine, min(trials, key=lambda trial: trial.value), 60)[1])
 
 
 def _candidates(problem: Problem, knots: Array, rng: np.random.Generator) -> Array:
@@ -167,38 +150,39 @@ def _candidates(problem: Problem, knots: Array, rng: np.random.Generator) -> Arr
     return np.asarray(problem.low + shares * (problem.high - problem.low))
 
 
-def _descend(rollout: Rollout, start: Array, evaluations: int) -> Array:
-    """The best controls that L-BFGS-B meets, in units in which its first step is a modest one.
+def _descend(rollout: Rollout, start: Trial, evaluations: int) -> tuple[float, Array]:
+    """The lowest value that L-BFGS-B meets, and its controls, in units in which the first step is modest.
 
     It stops once its gains are lost in the objective's own sampling error.
     """
     from scipy.optimize import minimize
 
     low, high = rollout.problem.low, rollout.problem.high
+    best, history, slope = start.controls, [start.value], rollout.gradient(start)
     lengths = np.diff(rollout.knots)[:, None]
-    extent = np.sqrt(lengths / lengths.sum()) * np.ones_like(start)
+    extent = np.sqrt(lengths / lengths.sum()) * np.ones_like(best)
     unit = (high - low) / extent
-    first, slope = rollout.value_and_gradient(start)
     size = 10 * float(np.linalg.norm(slope * unit))
     if not 0 < size < np.inf:
-        return start
-    best, history, blur = start, [first], rollout.error(start)
+        return start.value, best
+    blur = rollout.problem.error(start.costs)
 
     def scaled(point: Array) -> tuple[float, Array]:
         nonlocal best
-        controls = np.clip(start + point.reshape(start.shape) * unit, low, high)
-        value, gradient = rollout.value_and_gradient(controls) if point.any() else (first, slope)
-        if value < history[-1]:
+        controls = np.clip(start.controls + point.reshape(unit.shape) * unit, low, high)
+        trial = rollout.run(controls) if point.any() else start
+        if trial.value < history[-1]:
             best = controls
-        history.append(min(value, history[-1]))
-        worthwhile = max(blur / 20, 1e-4 * min(abs(history[-1]), first - history[-1]))
+        history.append(min(trial.value, history[-1]))
+        worthwhile = max(blur / 20, 1e-4 * min(abs(history[-1]), start.value - history[-1]))
         if len(history) > evaluations or (len(history) > 5 and history[-5] - history[-1] < worthwhile):
             raise StopIteration
-        return min((value - first) / size, 1e3), (gradient * unit).ravel() / size
+        gradient = slope if trial is start else rollout.gradient(trial)
+        return min((trial.value - start.value) / size, 1e3), (gradient * unit).ravel() / size
 
-    below = ((low - start) / np.where(unit > 0, unit, 1)).ravel()
+    below = ((low - start.controls) / np.where(unit > 0, unit, 1)).ravel()
     limits = list(zip(below, below + (extent * (unit > 0)).ravel(), strict=True))
     with suppress(StopIteration):
         options: Any = {"ftol": 0, "gtol": 1e-9, "maxls": 10, "maxcor": 30}
-        minimize(scaled, np.zeros(start.size), jac=True, method="L-BFGS-B", bounds=limits, options=options)
-    return best
+        minimize(scaled, np.zeros(unit.size), jac=True, method="L-BFGS-B", bounds=limits, options=options)
+    return history[-1], best

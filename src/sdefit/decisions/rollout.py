@@ -11,15 +11,16 @@ from functools import partial
 import numpy as np
 
 from sdefit.arrays import Array
-from sdefit.decisions.assessment import Loss, RunningCost, per_path, standard_error, subdivide
-from sdefit.decisions.measures import MEASURES, Influence, Measured, threshold
+from sdefit.decisions.assessment import Loss, RunningCost, per_path
+from sdefit.decisions.grids import steps_between
+from sdefit.decisions.measures import MEASURES, Influence, Measured, standard_error, threshold
 from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.sde import SDE
 from sdefit.model.stepping import Scheme
 
 _NUDGE = 1e-6  # of an input's range
 _COST_NUDGE = 0.1  # of the paths' spread: wide enough to feel a cost that jumps, such as a collision
-_GRADIENT_WORK = 200_000  # path steps in a gradient, above which it follows a sample of the paths
+_GRADIENT_WORK = 100_000  # path steps in a gradient, above which it follows a sample of the paths
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,40 +48,58 @@ class Problem:
         return standard_error(self.objective(costs)[1](costs), len(costs))
 
 
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """What `controls` (pieces, d) give: `states` (steps + 1, n, P), `costs` (P,), and the objective.
+
+    The `value` is infinite, and the arrays unfinished, if the paths or the costs blow up.
+    """
+
+    controls: Array
+    states: Array
+    costs: Array
+    value: float
+
+
 class Rollout:
     """Paths from `starts` (P, n) that meet the same noise under every control held between `knots`."""
 
     def __init__(
         self, problem: Problem, starts: Array, knots: Array, step: float, rng: np.random.Generator
     ) -> None:
-        if 6 * starts.size * (knots[-1] - knots[0]) / step > MAX_SIMULATED_VALUES:
+        if 8 * starts.size * (knots[-1] - knots[0]) / step > MAX_SIMULATED_VALUES:
             raise ValueError(
                 f"planning with steps of {step:.3g} would exceed the limit of {MAX_SIMULATED_VALUES:,} "
                 "values; shorten the horizon or lower n_paths"
             )
         self.problem, self.scheme, self.knots = problem, Scheme(problem.model), knots
-        grid = subdivide(knots, step)
-        self.times, self.pieces = grid.tolist(), np.searchsorted(knots, grid[:-1], side="right") - 1
+        grid, self.pieces = steps_between(knots, step)
+        self.times = grid.tolist()
         # Each start is used twice, with opposite noise, which cancels the error of anything linear.
         noise = rng.standard_normal((len(self.pieces), 2, *starts.T.shape))
         self.start, self.noise = np.tile(starts.T, 2), np.concatenate([noise, -noise], axis=3)
 
-    def value(self, controls: Array) -> float:
-        """The objective for `controls` (pieces, d); infinite if the paths or the costs blow up."""
-        costs = self._forward(controls)[1]
-        return np.inf if costs is None else self.problem.objective(costs)[0]
+    def run(self, controls: Array) -> Trial:
+        states = np.empty((len(self.times), *self.start.shape))
+        states[0], costs = self.start, np.zeros(self.start.shape[1])
+        for k, u in enumerate(controls[self.pieces][:, :, None]):
+            states[k + 1] = self._step(k, states[k], u, self.noise[k])
+            if _blown_up(states[k + 1]):
+                return Trial(controls, states, costs, np.inf)
+            if self.problem.running_cost is not None:
+                costs += self._step_cost(k, k, states[k], u) + self._step_cost(k, k + 1, states[k + 1], u)
+        if self.problem.loss is not None:
+            costs += self._final_cost(states[-1], controls[-1])
+        value = np.inf if _blown_up(costs) else self.problem.objective(costs)[0]
+        return Trial(controls, states, costs, value)
 
-    def error(self, controls: Array) -> float:
-        """The sampling error of `value`."""
-        costs = self._forward(controls)[1]
-        return np.inf if costs is None else self.problem.error(costs)
-
-    def value_and_gradient(self, controls: Array) -> tuple[float, Array]:
-        states, costs = self._forward(controls)
+    def gradient(self, trial: Trial) -> Array:
+        """The slope (pieces, d) of the trial's value in its controls; zero if it blew up."""
+        controls, states, costs = trial.controls, trial.states, trial.costs
         gradient = np.zeros_like(controls)
-        if costs is None:
-            return np.inf, gradient
-        value, influence = self.problem.objective(costs)
+        if np.isinf(trial.value):
+            return gradient
+        influence = self.problem.objective(costs)[1]
         n, reach = len(self.start), self.problem.high - self.problem.low
         ranges = np.concatenate([np.ptp(states, axis=(0, 2)) + 1e-4 * np.abs(states).max((0, 2)), reach])
         nudges = _NUDGE * np.where(ranges > 0, ranges, 1)
@@ -104,7 +123,7 @@ class Rollout:
                 adjoint += slopes(partial(self._step_cost, k, k), states[k], u)
             gradient[self.pieces[k]] += direct + adjoint[n:] @ weights
             adjoint[n:] = 0
-        return value, np.nan_to_num(gradient, posinf=0, neginf=0)
+        return np.nan_to_num(gradient, posinf=0, neginf=0)
 
     def _sample(self, costs: Array, n_inputs: int) -> tuple[Array, Array]:
         """The paths that a gradient follows, and their weights: all of the tail, and some of the rest."""
@@ -114,20 +133,6 @@ class Rollout:
         in_tail = self.problem.risk_weight * (costs > threshold(costs, 1.5 * self.problem.tail)) > 0
         weights = np.where(in_tail, 1, sampled / sampled.mean()) / len(costs)
         return np.flatnonzero(weights), weights[weights > 0]
-
-    def _forward(self, controls: Array) -> tuple[Array, Array | None]:
-        """States (steps + 1, n, P), and each path's cost unless one is not finite."""
-        states = np.empty((len(self.times), *self.start.shape))
-        states[0], costs = self.start, np.zeros(self.start.shape[1])
-        for k, u in enumerate(controls[self.pieces][:, :, None]):
-            states[k + 1] = self._step(k, states[k], u, self.noise[k])
-            if not (np.abs(states[k + 1]) < 1e100).all():
-                return states, None
-            if self.problem.running_cost is not None:
-                costs += self._step_cost(k, k, states[k], u) + self._step_cost(k, k + 1, states[k + 1], u)
-        if self.problem.loss is not None:
-            costs += self._final_cost(states[-1], controls[-1])
-        return states, costs if (np.abs(costs) < 1e100).all() else None
 
     def _step(self, k: int, x: Array, u: Array, noise: Array) -> Array:
         t = self.times[k]
@@ -172,6 +177,10 @@ class Rollout:
         effects = influence(totals + (values[1:] - values[0]))
         slopes = (effects[:size] - effects[size:]) / (up + down)[:, None]
         return np.where(np.isfinite(slopes), slopes, 0)  # a nudge may leave the cost's domain
+
+
+def _blown_up(values: Array) -> bool:
+    return not (np.abs(values) < 1e100).all()
 
 
 def _shifted(x: Array, u: Array, shifts: Array) -> Array:

@@ -9,20 +9,19 @@ from numpy.typing import ArrayLike
 
 from sdefit.arrays import Array, Seed
 from sdefit.data.controls import Sampled, as_control
-from sdefit.decisions.assessment import Estimate, checked_times, standard_error
+from sdefit.decisions.evolution import evolve
+from sdefit.decisions.grids import checked_times, search_knots, search_step
 from sdefit.decisions.information import STUDIED_PATHS, Information, Rehearsal
-from sdefit.decisions.measures import cvar
-from sdefit.decisions.planning import search_knots, search_step
+from sdefit.decisions.measures import Estimate, cvar, standard_error
 from sdefit.decisions.reach import as_bounds, as_box
 from sdefit.kernels.parallel import serial_blas
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.sde import check_model
 from sdefit.model.stepping import DivergenceError
 from sdefit.progress import announce
 
 USUAL_EXIT_CHANCE = 0.05
-_MOST_PIECES = 100
-_ROUNDS, _OFFSPRING, _PARENTS = 10, 40, 6
 _SAFETY_PATHS = 48  # for each control in the search
 _CHECK_MODELS, _CHECK_PATHS = 512, 2048
 _LEAST_EXIT_CHANCE = 0.002  # that so many paths can confirm
@@ -89,6 +88,7 @@ def suggest(
     ValueError
         If no control is found that is safe enough.
     """
+    check_model(model)
     if not isinstance(model, LearnedSDE):
         raise ValueError("a handwritten SDE has nothing to learn; pass a model from fit")
     if model.why_certain:
@@ -103,22 +103,23 @@ def suggest(
     if not isinstance(count, numbers.Integral) or count < 1:
         raise ValueError(f"n_paths must be a positive whole number, not {count!r}")
     (low, high), box = as_bounds(bounds, model), as_box(safe_box, samples.shape[1])
-    knots, information = search_knots(grid, _MOST_PIECES), Information(model, count, grid[-1] - grid[0])
+    knots, information = search_knots(grid), Information(model, count, grid[-1] - grid[0])
     shape = (len(knots) - 1, len(low))
     starts = generator.permutation(
         model.initial_paths(samples, as_control(None), _CHECK_PATHS, 1, generator)[0]
     )
     jolts = Sampled(knots, np.where(generator.random(shape) < 0.5, low, high))
-    step = search_step(model, starts[:64], jolts)
+    step = search_step(model, starts, jolts)
 
-    def rehearsal(models: int, paths: int) -> Rehearsal:
-        return Rehearsal(Ensemble(model, models, generator), starts[:paths], knots, step, box, generator)
+    def rehearsal(paths: int) -> Rehearsal:
+        ensemble = Ensemble(model, min(paths, _CHECK_MODELS), generator)
+        return Rehearsal(ensemble, starts[:paths], knots, step, box, generator)
 
     def scaled(shares: Array) -> Array:
         return np.asarray(np.clip(low + shares * (high - low), low, high))
 
     limit = 1.0 if safe_box is None else max_exit_chance
-    rough = rehearsal(*[_SAFETY_PATHS if limit < 1 else STUDIED_PATHS] * 2)
+    rough = rehearsal(_SAFETY_PATHS if limit < 1 else STUDIED_PATHS)
 
     def judge(shares: Array) -> tuple[Array, Array]:
         outcome = rough.run(scaled(shares))
@@ -128,66 +129,20 @@ def suggest(
         return information(outcome.inputs), np.array(dangers)
 
     with serial_blas(), np.errstate(all="ignore"):  # trial controls may blow up
-        best, safest = _evolve(judge, shape, generator)
+        best, safest = evolve(judge, shape, generator)
         chance = None
         if safe_box is not None:
             announce("checking the chance of leaving the safe box")
-            fresh = rehearsal(_CHECK_MODELS, _CHECK_PATHS)
+            fresh = rehearsal(_CHECK_PATHS)
             best, chance = _backed_off(lambda s: _exit_chance(fresh, scaled(s)), best, safest, limit)
         rivals = scaled(np.concatenate([[best], generator.random((9, *shape))]))
         own, *random = np.mean(
-            [information(rehearsal(*[STUDIED_PATHS] * 2).run(rivals).inputs) for _ in range(3)], axis=0
+            [information(rehearsal(STUDIED_PATHS).run(rivals).inputs) for _ in range(3)], axis=0
         )
     if not np.isfinite(own):
         raise DivergenceError("the paths blow up under the controls that were tried; narrow the bounds")
     control = Sampled(grid, Sampled(knots, scaled(best)).step_means(grid)[0].clip(low, high))
     return Suggestion(control, float(own), float(np.median(random)), chance)
-
-
-def _evolve(
-    judge: Callable[[Array], tuple[Array, Array]], shape: tuple[int, int], rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """The most informative control whose danger is not above zero, and the safest.
-
-    Controls (pieces, d) are shares of the bounds. Information has many local optima, so they are bred.
-    """
-    population = _founders(shape, rng)
-    gains, dangers = judge(population)
-    for done in range(_ROUNDS):
-        announce("searching for an informative control", done / _ROUNDS)
-        parents = population[np.lexsort([-gains, np.maximum(dangers, 0)])[:_PARENTS]]
-        children = np.array([_child(parents, rng) for _ in range(_OFFSPRING)])
-        population = np.concatenate([population, children])
-        gains, dangers = np.hstack([[gains, dangers], judge(children)])
-    return population[np.lexsort([-gains, np.maximum(dangers, 0)])[0]], population[dangers.argmin()]
-
-
-def _founders(shape: tuple[int, int], rng: np.random.Generator) -> Array:
-    """Constants, and square waves from the slowest to the fastest, of all heights."""
-    pieces, count = shape[0], 2 * _OFFSPRING
-    levels = np.linspace(0, 1, 9)[:, None, None] * np.ones(shape)
-    rates = np.pi * np.exp(rng.uniform(-np.log(pieces), 0, (count, 1, shape[1])))
-    waves = np.sign(np.cos(rates * np.arange(pieces)[:, None] + rng.uniform(0, 2 * np.pi, rates.shape)))
-    heights = np.minimum(rng.uniform(0, 1, rates.shape), 0.5)
-    return np.concatenate([levels, rng.uniform(heights, 1 - heights) + heights * waves])
-
-
-def _child(parents: Array, rng: np.random.Generator) -> Array:
-    """One of `parents`, with a stretch or two replaced, moved or scaled."""
-    child, pieces = rng.choice(parents).copy(), parents.shape[1]
-    for _ in range(rng.integers(1, 3)):
-        length = round(pieces ** rng.random())
-        first = rng.integers(1 - length, pieces)
-        stretch = slice(max(first, 0), first + length), rng.integers(parents.shape[2])
-        options: list[ArrayLike] = [
-            rng.integers(2),
-            rng.random(),
-            rng.choice(parents)[stretch],
-            np.roll(child, rng.choice([-1, 1]) * (1 + pieces // 40), axis=0)[stretch],
-            0.5 + (child[stretch] - 0.5) * rng.uniform(0.5, 1.5) + rng.normal(0, 0.05),
-        ]
-        child[stretch] = np.clip(options[rng.integers(len(options))], 0, 1)
-    return np.asarray(child)
 
 
 def _exit_chance(rehearsal: Rehearsal, control: Array) -> Estimate:
