@@ -25,7 +25,7 @@ def extremes_first(z: Array) -> Array:
     return np.hstack([z[:, z.argmin(1)], z[:, z.argmax(1)], z])
 
 
-def mean_jacobian(pilot: LearnedSDE, step: float) -> Array:
-    """The drift's mean slope in the state, faded out where `step` is too long for a series in it."""
+def series_weight(pilot: LearnedSDE, step: float) -> float:
+    """One where a series in the drift's mean slope holds over `step`, fading to zero where it does not."""
     slope = pilot.drift_field.slope[:, pilot.domain.states]
-    return np.asarray(slope / (1 + (np.abs(np.linalg.eigvals(slope)).max() * step / 2) ** 4))
+    return float(1 / (1 + (np.abs(np.linalg.eigvals(slope)).max() * step / 2) ** 4))

@@ -1,7 +1,6 @@
 """Transition rows: a bounded sample of steps for the search, and one last pass over all of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,11 +16,13 @@ from sdefit.fitting.settings import Settings
 from sdefit.fitting.transition.accumulate import Accumulator, Sums
 from sdefit.fitting.transition.free_runs import FreeRuns
 from sdefit.fitting.transition.memory import contradicts_a_sensor
-from sdefit.fitting.transition.noise import Residuals, StepNoise
+from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.periods import find_frequencies
+from sdefit.fitting.transition.residuals import Residuals
 from sdefit.fitting.transition.steps import INTERLEAVED, Pace, Part, Steps, cut_into_parts, groups_in
 from sdefit.fitting.transition.stride import choose_stride
 from sdefit.fitting.transition.survey import survey
+from sdefit.fitting.transition.targets import Weighting
 from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.model.learned import LearnedSDE
@@ -90,14 +91,8 @@ class TransitionRows:
             work = layout.drift_features.size * 200 + max(len(o.columns) for o in layout.outputs) ** 2
             steps = steps[: max(_SAMPLE_WORK // work, _GLANCE_STEPS)]
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
-        copies = min(self._stride, INTERLEAVED)  # interleaved records repeat one path's own noise
-        noise = replace(
-            noise,
-            memory=noise.memory * copies,
-            tails=noise.tails * copies,
-            sensor_share=noise.sensor_share / copies,
-        )
-        job = Accumulator(layout, pilot, noise, self._pace, self._pinned_sensor is not None, self._device)
+        copies, known = min(self._stride, INTERLEAVED), self._pinned_sensor is not None
+        job = Accumulator(layout, Weighting(pilot, noise, self._pace, copies, known), self._device)
         total = Sums.none()
         if effort is not Effort.ALL or self._is_whole:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)

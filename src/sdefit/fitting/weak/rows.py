@@ -15,7 +15,7 @@ from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.glitches import without_strays
 from sdefit.fitting.layout import Layout
-from sdefit.fitting.rows import Effort, TooLittleData, extremes_first, mean_jacobian
+from sdefit.fitting.rows import Effort, TooLittleData, extremes_first, series_weight
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
@@ -91,7 +91,8 @@ class WeakRows:
                 f"{MAX_COUPLED_UNKNOWNS:,}, since memory grows with their square; "
                 'pass diffusion="constant", or a smaller centres='
             )
-        probe, jacobian = self._within(Effort.GLANCE), mean_jacobian(pilot, self._step)
+        probe = self._within(Effort.GLANCE)
+        jacobian = series_weight(pilot, self._step) * pilot.drift_field.slope[:, pilot.domain.states]
         residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), probe))
         noise = RowNoise.estimate(
             probe,

@@ -1,0 +1,104 @@
+"""A pilot model's errors on steps, by a time rule of high order that does not mistake noise for drift."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sdefit.arrays import Array, namespace
+from sdefit.fitting.rows import series_weight
+from sdefit.fitting.transition.steps import Pace, Steps
+from sdefit.kernels.domain import TIME, stack_inputs
+from sdefit.model.learned import LearnedSDE
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """Each property is (n, P) or, for inputs, (D, P), in the array API library of the steps."""
+
+    steps: Steps
+    pilot: LearnedSDE
+    pace: Pace
+
+    @cached_property
+    def trust(self) -> Any:
+        return self.pace.trust(self.steps.durations)
+
+    @cached_property
+    def drift_at_start(self) -> Any:
+        return self.pilot.drift_field(self.steps.start)
+
+    @cached_property
+    def _drift_at_end(self) -> Any:
+        return self.pilot.drift_field(self.steps.end)
+
+    @cached_property
+    def _reach(self) -> float:
+        return series_weight(self.pilot, self.pace.typical)
+
+    @cached_property
+    def expected_middle(self) -> Any:
+        """The inputs halfway through each step, as forecast from its start."""
+        half = self.steps.durations / 2
+        return self._moved(self.steps.start, half, self._reach * half * self.drift_at_start)
+
+    @cached_property
+    def mirrored_middle(self) -> Any:
+        """As far beyond the middle of a cubic through the step's ends as `expected_middle` falls short.
+
+        The two differ by the step's noise, so together they spread as widely as the true middle does.
+        """
+        steps, bend = self.steps, self.drift_at_start - self._drift_at_end
+        across = steps.start + steps.end - self.expected_middle
+        return self._moved(across, 0.0, self._reach * steps.durations / 4 * bend)
+
+    @cached_property
+    def drift_at_middle(self) -> Any:
+        return self.pilot.drift_field(self.expected_middle)
+
+    @cached_property
+    def _drift_change(self) -> Any:
+        return self.pilot.drift_field(self.mirrored_middle) - self.drift_at_middle
+
+    @cached_property
+    def current(self) -> Any:
+        """`ΔX − ∫ b dt`, (n, P), by Simpson's rule."""
+        steps, x = self.steps, self.pilot.domain.states
+        ends = (self.drift_at_start + self._drift_at_end) / 2
+        middle = self.drift_at_middle + self._drift_change / 2
+        return steps.end[x, :] - steps.start[x, :] - steps.durations * (ends + 2 * middle) / 3
+
+    @cached_property
+    def carried(self) -> Any:
+        """`Δt J r` (n, P): how far the drift carries a step's noise, also into other states."""
+        return self._reach * self.steps.durations * self._drift_change
+
+    @cached_property
+    def _before(self) -> tuple[Any, Any]:
+        """The previous step's duration, and the drift at its start."""
+        steps = self.steps
+        return steps.start[TIME, :] - steps.before[TIME, :], self.pilot.drift_field(steps.before)
+
+    @cached_property
+    def surprise(self) -> Any:
+        """The previous step's error by Euler's rule, which does not involve the present control."""
+        (duration, drift), x = self._before, self.pilot.domain.states
+        return self.steps.start[x, :] - self.steps.before[x, :] - duration * drift
+
+    @cached_property
+    def previous(self) -> Any:
+        """The previous step's error by the trapezoid rule; zero on a path's first step."""
+        duration, drift = self._before
+        return self.surprise - duration * (self.drift_at_start - drift) / 2
+
+    def middle_from_before(self, noisy: Array, control_response: Array) -> Any:
+        """As `expected_middle`, but free of the noise in the latest readings of the `noisy` states."""
+        steps, domain, (duration, drift) = self.steps, self.pilot.domain, self._before
+        xp, half = namespace(drift), steps.durations / 2
+        earlier = steps.before[domain.states, :] + self._reach * duration * drift
+        x = xp.where(xp.asarray(noisy[:, None]), earlier, steps.start[domain.states, :])
+        u = steps.start[domain.controls, :] - xp.asarray(control_response) @ self.surprise
+        return stack_inputs(steps.start[TIME, :] + half, x + self._reach * half * drift, u)
+
+    def _moved(self, z: Any, time: Any, move: Any) -> Any:
+        domain = self.pilot.domain
+        return stack_inputs(z[TIME, :] + time, z[domain.states, :] + move, z[domain.controls, :])
