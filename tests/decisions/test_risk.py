@@ -91,3 +91,9 @@ def test_error_bars_count_the_models_and_not_only_the_paths():
 def test_a_loss_of_the_wrong_shape_is_named():
     with pytest.raises(ValueError, match="one number for each"):
         sdefit.assess(WALK, [0], [0, 1], control=0, loss=np.sum, n_paths=10)
+
+
+def test_a_running_cost_follows_a_fast_transient():
+    fast = sdefit.SDE(lambda t, x, u: -60 * x, lambda t, x, u: [[0.0]])
+    found = sdefit.assess(fast, [1], [0, 1], running_cost=lambda t, x, u: x[:, 0] ** 2, n_paths=2, rng=0)
+    assert found.mean.value == pytest.approx(1 / 120, rel=0.005)

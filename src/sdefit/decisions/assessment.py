@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -13,12 +14,14 @@ from sdefit.data.controls import ControlLike, Feedback, as_control
 from sdefit.data.experiment import Experiment
 from sdefit.decisions.grids import checked_times, subdivide
 from sdefit.decisions.measures import MEASURES, Estimate, check_tail, standard_error, threshold
+from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.sde import SDE, UNCERTAIN_MODELS, check_model, warn_outside
 
 Loss: TypeAlias = Callable[[Array], ArrayLike]
 RunningCost: TypeAlias = Callable[[float, Array, Array], ArrayLike]
 
 _COST_INTERVALS = 96  # the fewest; just under 100, so that a grid of 100 times is not cut in two
+_HALVINGS, _PILOT_PATHS, _TOLERANCE = 4, 64, 0.002
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,9 +72,10 @@ def assess(
     check_tail(tail)
     grid, held = checked_horizon(times, loss, running_cost), as_control(control)
     grid = subdivide(np.union1d(grid, held.breaks(grid)), (grid[-1] - grid[0]) / _COST_INTERVALS)
-    forecast = model.simulate(
-        x0, grid, control=held, n_paths=n_paths, rng=rng, uncertainty=uncertainty, warn=False
-    )
+    simulate = partial(model.simulate, x0, control=held, warn=False)
+    if running_cost is not None:
+        grid = _refined(grid, simulate, running_cost, n_paths)
+    forecast = simulate(grid, n_paths=n_paths, rng=rng, uncertainty=uncertainty)
     if warn:
         warn_outside(model.outside_data(forecast), "the forecast")
     costs = _path_costs(forecast, loss, running_cost)
@@ -80,6 +84,21 @@ def assess(
     variance, influence = MEASURES["variance"](costs, tail)
     spread = Estimate(variance, standard_error(influence(costs), groups))
     return Assessment(mean, spread, *_tail_estimates(costs, tail, groups), tail, costs, forecast)
+
+
+def _refined(grid: Array, simulate: Callable[..., Experiment], cost: RunningCost, n_paths: int) -> Array:
+    """`grid`, halved while that changes the running cost of a few paths, as a fast transient does."""
+    for _ in range(_HALVINGS):
+        finer = np.union1d(grid, (grid[:-1] + grid[1:]) / 2)
+        pilot = simulate(finer, n_paths=_PILOT_PATHS, rng=0)
+        costs = _path_costs(pilot, None, cost)
+        coarse = replace(pilot, times=grid, observations=pilot.states[:, np.isin(finer, grid)])
+        change = costs - _path_costs(coarse, None, cost)
+        negligible = max(_TOLERANCE * np.abs(costs).mean(), 3 * standard_error(change, len(change)))
+        if abs(change.mean()) <= negligible or n_paths * pilot.states[0].size > MAX_SIMULATED_VALUES / 10:
+            break
+        grid = finer
+    return grid
 
 
 def _tail_estimates(costs: Array, tail: float, groups: int) -> tuple[Estimate, Estimate]:

@@ -114,18 +114,17 @@ def plan(
     )
     measured: Estimate = getattr(fresh, risk)
     error = np.inf if risk_weight and np.isinf(measured.error) else problem.error(fresh.costs)
+    objective = Estimate(fresh.mean.value + risk_weight * measured.value, error)
     findings = beyond_data(model, fresh.forecast)
     warn_outside(findings, "the plan")
-    return Plan(
-        control, Estimate(fresh.mean.value + risk_weight * measured.value, error), fresh, tuple(findings)
-    )
+    return Plan(control, objective, fresh, tuple(findings))
 
 
 def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Generator) -> Sampled:
     """Descend from several controls with few pieces, steps and paths, then refine the best."""
     middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
     step = search_step(problem.model, starts, middle)
-    step = min(2 * step, max(step, np.ptp(times) / _ROUGH_STEPS))
+    step = np.clip(np.ptp(times) / _ROUGH_STEPS, step, 2 * step)
     few = starts[: max(len(starts) // 6, 64)]
     rough = Rollout(problem, few, search_knots(times, _ROUGH_PIECES), step, rng)
     trials, found = map(rough.run, _candidates(problem, rough.knots, rng)), []
