@@ -1,15 +1,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 
 import numpy as np
 import pytest
 
 import sdefit
 from sdefit import SDE, Experiment, Feedback, systems
-from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong.fit import fit_strong
-from sdefit.fitting.strong.options import StrongOptions
 from sdefit.model.distance import law_distance
 
 pytestmark = pytest.mark.filterwarnings("ignore::sdefit.ExtrapolationWarning")
@@ -17,8 +13,7 @@ LINEAR = {"length_scales": np.inf, "ridge": 1e-6, "bandwidth": 1.0, "points": 20
 
 
 def fit(runs, executor=None, **keywords):
-    own = {field.name: keywords.pop(field.name) for field in fields(StrongOptions) if field.name in keywords}
-    return fit_strong(runs, Settings(**keywords), StrongOptions(**own), executor=executor)
+    return sdefit.fit(runs, method="strong", executor=executor, **keywords)
 
 
 def law_error(model, truth, start, times, control=None):
@@ -106,6 +101,17 @@ def test_each_structure_of_the_diffusion_in_three_states(diffusion):
         assert np.count_nonzero(found) == 3
 
 
+def test_the_points_share_the_weight_in_ten_states():
+    truth, rng = SDE(lambda t, x, u: -x, lambda t, x, u: 0.5 * np.eye(10)), np.random.default_rng(0)
+    runs = [
+        truth.simulate(rng.normal(start, 0.3, (300, 10)), np.linspace(0, 1.5, 11), step=0.15, rng=rng)
+        for start in rng.normal(size=(12, 10))
+    ]
+    model = fit(runs, diffusion="constant", **LINEAR)
+    t, x, _ = at_support(model)
+    assert np.std(model.drift(t, x) + x) < 0.35  # 0.66 with rows weighted by the plain density
+
+
 def test_the_floor_holds(runs):
     model = fit(runs, diffusion="diagonal", floor=0.3, **{**LINEAR, "length_scales": [np.inf, 2, 2]})
     assert model.diffusion_field(model.support).min() == pytest.approx(0.3, abs=0.01)
@@ -138,8 +144,9 @@ def test_paths_may_all_start_at_one_state():
 
 def test_a_fit_that_misses_its_own_data_says_so():
     runs = systems.DUBINS.experiments(n_paths=100, n_times=20, rng=0)
-    with pytest.warns(UserWarning, match="misses its own training data"):
+    with pytest.warns(UserWarning, match="misses its own training data") as caught:
         fit(runs, ridge=1e6, length_scales=np.inf, points=500)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

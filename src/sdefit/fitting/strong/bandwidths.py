@@ -1,29 +1,19 @@
 """Choosing a density estimate's hyperparameters by held-out log-likelihood."""
 
 import itertools
-from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, evenly
 from sdefit.fitting.strong.frame import Clouds
 from sdefit.fitting.strong.options import StrongOptions
 from sdefit.fitting.strong.smoothing import Bandwidths, TimeWeights, kernel_centres, smooth
 from sdefit.kernels.parallel import map_blocks
 
-Item = TypeVar("Item")
-
 _SHARES = (1.0, 0.8, 0.63, 0.5, 0.4, 0.32, 0.25, 0.2, 0.16, 0.125, 0.1)  # of a cloud's width, widest first
 _TIME_RIDGES = (1.0, 0.1, 0.01, 0.001)
 _SNAPSHOTS, _HELD_OUT = 24, 200  # for the bandwidth: how many snapshots, and individuals from each
 _EXPERIMENTS, _LEFT_OUT = 4, 1600  # for the time kernel: how many experiments, and individuals in all
-
-
-def evenly(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count` of the items, spread evenly."""
-    count = min(count, len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
 
 
 def choose_bandwidths(experiments: list[Clouds], options: StrongOptions) -> Bandwidths:

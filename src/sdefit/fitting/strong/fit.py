@@ -59,7 +59,7 @@ def fit_strong(
         warnings.warn(
             f"the best strong-form fit misses its own training data by {error:.2g} standard deviations; "
             'method="auto" is more reliable',
-            stacklevel=3,
+            stacklevel=4,
         )
     return model
 

@@ -74,7 +74,7 @@ class Sites:
         if clouds.moving:  # a narrow cloud's density is higher, but it says no more
             evidence = np.diff(clouds.times) * np.minimum(clouds.sizes[:-1], clouds.sizes[1:])
             weights = np.linalg.det(clouds.frame.axes(t)[0]) * np.sqrt(evidence[self.interval])
-            density = density.scaled(weights)
+            density = density.scaled(weights * _tempering(self.positions)[self.which])
         return Points(self.z, density, self.response)
 
 
@@ -90,6 +90,16 @@ def _positions(clouds: Clouds, interval: Array, sampling: Sampling, rng: np.rand
     widths = 1.0 if clouds.moving else clouds.widths[rows]
     # Moved by a cloud's width: the equation must also hold where a forecast may stray.
     return np.asarray(individuals + widths * rng.standard_normal(individuals.shape))
+
+
+def _tempering(positions: Array) -> Array:
+    """Weights (J,) under which a Gaussian density varies over the positions as little as with two states.
+
+    With many states it spans orders of magnitude, and the few innermost positions would decide the fit.
+    """
+    n = positions.shape[1]
+    depth = np.minimum(np.square(positions).sum(1) / 2, n)  # n is its mean: a stray position gains no more
+    return np.asarray(np.exp(max(1 - 2 / n, 0) * depth))
 
 
 def _respond(control: Control, t: float, x: Array, scale: Array) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout
 from sdefit.fitting.strong.points import Points
 from sdefit.kernels.derivatives import differentiate
+from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import BLOCK_VALUES, Executor, map_blocks, slices
 
 _BLOCKS_PER_TASK = 8
@@ -26,21 +27,21 @@ def strong_equations(
 
 def design(layout: Layout, points: Points) -> Array:
     """What each unknown adds to `∂p/∂t` at each point: (unknowns, P)."""
-    p, gradient, hessian = (
-        points.density.value,
-        points.density.gradient.T.copy(),
-        points.density.hessian.T.copy(),
-    )
+    density = points.density
+    p, gradient, hessian = density.value, density.gradient.T.copy(), density.hessian.T.copy()
     drift = diffusion = differentiate(layout.drift_features, points.z, points.response)
     if layout.diffusion_features is not layout.drift_features:
         diffusion = differentiate(layout.diffusion_features, points.z, points.response)
     slope = cache(diffusion.first)
+    flat = not layout.diffusion_features.inputs[:, TIME + 1 :].any()
 
     @cache
     def term(i: int, j: int | None = None) -> Array:
         """`−∂ᵢ(φ p)`, or `½ ∂ᵢ∂ⱼ(φ p)`."""
         if j is None:
             return np.asarray(drift.values * -gradient[i] - drift.first(i) * p)
+        if flat:  # the same as below, without differentiating for every pair of states
+            return np.asarray(diffusion.values * (hessian[i, j] / 2))
         cross = slope(i) * (gradient[j] / 2) + slope(j) * (gradient[i] / 2)
         return np.asarray(diffusion.values * (hessian[i, j] / 2) + cross + diffusion.second(i, j) * (p / 2))
 
@@ -56,6 +57,5 @@ def _block(layout: Layout) -> int:
 
 
 def _equations(layout: Layout, points: Points) -> NormalEquations:
-    blocks = (points[block] for block in slices(len(points), _block(layout)))
-    sums = (NormalEquations.from_rows(design(layout, b), b.density.time_derivative) for b in blocks)
-    return sum(sums, next(sums))
+    rows = np.hstack([design(layout, points[block]) for block in slices(len(points), _block(layout))])
+    return NormalEquations.from_rows(rows, points.density.time_derivative)

@@ -16,7 +16,7 @@ from sdefit.progress import announce
 
 _RIDGES = 1 / 10 ** np.arange(9)
 _LADDER = np.array([np.inf, 6, 3, 1.5, 0.75, 0.375, 0.19])  # length scales, in standard deviations
-_TIME_RUNGS, _STATE_RUNGS, _CONTROL_RUNGS = (0, 4, 6), (0, 2, 3), (0, 2)
+_TIME_RUNGS, _STATE_RUNGS, _CONTROL_RUNGS = (0, 4, 6), (2, 3), (0, 2)  # places on the ladder to start from
 _REFINEMENTS, _SHORTLIST = 10, 5
 _MOST_STATES_FOR_FULL = 3
 _GAIN = 0.3  # over √individuals: a smaller gain in law distance is the snapshots' own noise
@@ -99,7 +99,12 @@ class Search:
         def ranked() -> list[tuple[int, ...]]:
             return sorted(found, key=lambda rungs: found[rungs][0])
 
-        visit(self._starts())
+        visit(self._starts([0]))
+        # A kernel in all the states is by far the dearest, so it must first help the best without them.
+        stateless = ranked()[0]
+        visit(rungs for rungs in self._starts(_STATE_RUNGS) if self._without_states(rungs) == stateless)
+        if ranked()[0] != stateless:
+            visit(self._starts(_STATE_RUNGS))
         for _ in range(_REFINEMENTS):
             fresh = (near for rungs in ranked() for near in self._neighbours(rungs) if near not in found)
             visit(itertools.islice(fresh, 1))
@@ -110,12 +115,15 @@ class Search:
         picks = sorted(varied[:_SHORTLIST], key=np.count_nonzero)
         return [found[rungs][1] for rungs in dict.fromkeys([simplest, *picks, *ranked()[:2]])]
 
-    def _starts(self) -> Iterator[tuple[int, ...]]:
+    def _starts(self, state_rungs: Iterable[int]) -> Iterator[tuple[int, ...]]:
         domain = self.domain
-        for t, x, u in itertools.product(_TIME_RUNGS, _STATE_RUNGS, _CONTROL_RUNGS):
+        for t, x, u in itertools.product(_TIME_RUNGS, state_rungs, _CONTROL_RUNGS):
             yield tuple(
                 (np.array([t, *[x] * domain.n_states, *[u] * domain.n_controls]) * domain.varies).tolist()
             )
+
+    def _without_states(self, rungs: tuple[int, ...]) -> tuple[int, ...]:
+        return (rungs[TIME], *[0] * self.domain.n_states, *rungs[self.domain.controls])
 
     def _neighbours(self, rungs: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
         for move, i in itertools.product((1, -1), np.flatnonzero(self.domain.varies)):
@@ -124,5 +132,4 @@ class Search:
 
     def _with_best_ridge(self, length_scales: Array) -> tuple[float, Candidate]:
         candidate = Candidate(self.bandwidths, tuple(length_scales.tolist()), self.structure, self.ridges[0])
-        residuals = self.trials.residuals(candidate, self.ridges)
-        return float(residuals.min()), replace(candidate, ridge=self.ridges[int(residuals.argmin())])
+        return self.trials.best_ridge(candidate, self.ridges)

@@ -1,14 +1,14 @@
 """The two ways to judge a candidate: its held-out residual, which is cheap, and its held-out forecasts."""
 
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from sdefit.arrays import Array
+from sdefit.arrays import evenly
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.forecasts import Forecast
-from sdefit.fitting.strong.bandwidths import evenly
 from sdefit.fitting.strong.matching import Candidate, Matching, Unknowns
 from sdefit.fitting.strong.points import Points
 from sdefit.fitting.strong.rows import strong_equations
@@ -18,10 +18,13 @@ from sdefit.model.learned import LearnedSDE
 
 _FOLDS, _FEWEST_TO_HOLD_OUT = 3, 5
 _TIME_BLOCKS = 50  # with few experiments, stretches of time are held out instead
+_PATIENCE = 2  # ridges that are tried beyond the best
 _FORECASTS, _PATHS = 6, 1800  # experiments, and the paths that they share
 
 
 class Trials:
+    """Judges candidates on three folds of a matching problem."""
+
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
         count = len(matching.clouds)
@@ -38,23 +41,17 @@ class Trials:
         self.points = cache(matching.points)
         self._folds = lru_cache(4)(self._build_folds)
 
-    def residuals(self, candidate: Candidate, ridges: list[float]) -> Array:
-        """The held-out squared residual for each ridge, up to a constant that the density fixes."""
+    def best_ridge(self, candidate: Candidate, ridges: list[float]) -> tuple[float, Candidate]:
+        """The candidate with the best of the falling `ridges`, after its held-out residual."""
         unknowns, folds = self._folds(candidate.bandwidths, candidate.length_scales, candidate.diffusion)
-        reduced, totals = [fold.in_terms_of(unknowns.prior) for fold in folds], np.zeros(len(ridges))
-        for k, held in enumerate(reduced):
-            rest = _without(reduced, k)
-            for i, ridge in enumerate(ridges):
-                try:
-                    factor = cho_factor(
-                        rest.gram + rest.count * ridge * np.eye(len(rest.gram)), check_finite=False
-                    )
-                except np.linalg.LinAlgError:  # the ridge is below the rounding error
-                    totals[i] = np.inf
-                    continue
-                v = cho_solve(factor, rest.moment, check_finite=False)
-                totals[i] += v @ (held.gram @ v - 2 * held.moment)
-        return totals
+        reduced = [unknowns.reduced(fold) for fold in folds]
+        splits = [(_without(reduced, k), held) for k, held in enumerate(reduced)]
+        residuals: list[float] = []
+        for ridge in ridges:
+            residuals.append(sum(_residual(rest, held, ridge) for rest, held in splits))
+            if (best := int(np.argmin(residuals))) < len(residuals) - _PATIENCE:
+                break
+        return residuals[best], replace(candidate, ridge=ridges[best])
 
     def forecast_error(self, candidate: Candidate, to_beat: float = np.inf) -> float:
         """The mean law distance. It is infinite once it is sure to exceed `to_beat`.
@@ -94,6 +91,18 @@ class Trials:
         return [
             [part[b % _FOLDS == k] for part, b in zip(points, blocks, strict=True)] for k in range(_FOLDS)
         ]
+
+
+def _residual(fitted: NormalEquations, held: NormalEquations, ridge: float) -> float:
+    """The squared residual on the `held` rows, up to a constant that the density fixes."""
+    penalised = fitted.gram.copy()
+    penalised[np.diag_indices_from(penalised)] += fitted.count * ridge
+    try:
+        factor = cho_factor(penalised.T, lower=True, overwrite_a=True, check_finite=False)
+    except np.linalg.LinAlgError:  # the ridge is below the rounding error
+        return np.inf
+    v = cho_solve(factor, fitted.moment, check_finite=False)
+    return float(v @ (held.gram @ v - 2 * held.moment))
 
 
 def _without(folds: list[NormalEquations], left_out: int | None) -> NormalEquations:
