@@ -147,6 +147,8 @@ def test_drift_curves_are_true_and_end_with_the_data(model, ax):
         assert seen.min() <= x.min() < x.max() <= seen.max()
         assert 0 < band.get_paths()[0].vertices[:, 1].max() - drift.max() < 0.15
     assert len(ax.collections) == 3
+    drawn = np.array([line.get_xdata() for line in ax.lines[:3]])
+    assert_allclose(ax.dataLim.intervalx, [drawn.min(), drawn.max()])
 
 
 def test_the_diffusion_band_is_as_wide_as_the_sampling_error(model, ax):

@@ -76,10 +76,9 @@ class Coefficient:
             ax.fill_between(line[along], *self.band(line), color=colour, alpha=0.2, lw=0)
             level = rounded(line[others[0], 0], self.dynamics.domain.scale[others[0]]) if others else None
             ax.plot(line[along], self(line), color=colour, lw=1.8, label=level)
-        rug, where = z[along, -200:], ax.get_xaxis_transform()
-        ax.plot(
-            rug, np.full(len(rug), 0.02), "|", color=FAINT, alpha=0.35, ms=6, transform=where, scalex=False
-        )
+        rug, drawn = z[along, -200:], np.hstack(slices)[along]
+        rug = rug[(rug >= drawn.min()) & (rug <= drawn.max())]  # or one stray point would stretch the axis
+        ax.plot(rug, 0.02 + 0 * rug, "|", color=FAINT, alpha=0.35, ms=6, transform=ax.get_xaxis_transform())
         low, high = 0.0 if self.is_variance else ax.get_ylim()[0], ax.get_ylim()[1]
         ax.set_ylim(low, high + (0.25 if others else 0.1) * (high - low))
         if others:
