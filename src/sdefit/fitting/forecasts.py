@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, spaced
 from sdefit.data.controls import Control
 from sdefit.model.distance import law_distance
 from sdefit.model.learned import LearnedSDE
@@ -28,7 +28,7 @@ class Forecast:
     @classmethod
     def of(cls, all_times: Array, clouds: Sequence[Array], control: Control, n_paths: int) -> "Forecast":
         rng = np.random.default_rng(0)
-        rows = np.unique(np.linspace(0, len(all_times) - 1, 1 + _COMPARED_TIMES).round().astype(int))
+        rows = spaced(len(all_times), 1 + _COMPARED_TIMES)
         first, *observed = (rng.permutation(clouds[row])[:_COMPARED_INDIVIDUALS] for row in rows)
         times = all_times[rows]
         stops = np.union1d(times, control.breaks(all_times))

@@ -107,6 +107,8 @@ class Menus:
                 return menu
             if not menu.pattern.trace() and self.domain.n_states > _MOST_COUPLED_STATES:
                 terms = terms if self.settings.diffusion == "full" else []
+            # Noise seldom grows faster than linearly, and a cube that fits goes far wrong off the data.
+            terms = [term for term in terms if not (isinstance(term, Monomial) and len(term.inputs) > 2)]
         linear = self._linear() if menu.is_drift else []
         return replace(menu, terms=tuple(dict.fromkeys([CONSTANT, *linear, *terms])))
 
@@ -178,12 +180,12 @@ class Menus:
 
 
 def wants_detail(choices: Sequence[Choice]) -> bool:
-    """Whether some kernel was chosen at the shortest length scale on offer."""
+    """Whether some kernel was chosen at the shortest length scale on offer, and has room for more centres."""
     return any(
         isinstance(term, Bumps)
         and prior.rates is not None
         and (prior.rates > 0.9 * term.rates).any()
-        and (is_joint(term) or term.size < 1.5 * _DETAILS[-1])
+        and term.size < (_MOST_CENTRES if is_joint(term) else 1.5 * _DETAILS[-1])
         for choice in choices
         for term, prior in choice.priors.items()
     )

@@ -5,7 +5,7 @@ from itertools import filterfalse, islice
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, varies
 from sdefit.fitting.menus import Menus, wants_detail
 from sdefit.fitting.rounds import Outcome, Rounds
 from sdefit.fitting.rows import Effort
@@ -23,6 +23,7 @@ from sdefit.progress import announce
 
 _MOST_LINEAR_ROUNDS = 15
 _MOST_REFINEMENTS, _MOST_COUPLED_REFINEMENTS = 3, 6
+_ALIKE = 0.5  # the correlation from which two states' variances may be one function
 _FEW_STEPS, _FEW_INDIVIDUALS = 30_000, 400_000  # below these, a more thorough search is cheap
 
 
@@ -109,20 +110,24 @@ class Search:
         return history
 
     def _scalar_if_better(self, outcome: Outcome) -> Outcome:
-        """Try one function in place of the diagonal's separate ones, where all of them vary."""
+        """Try one function in place of the diagonal's separate ones, where all of them vary together."""
         n = self.n
-        if n == 1 or not all(choice.inputs for choice in outcome.choices[n : 2 * n]):
+        variances = diagonal_of(outcome.model.diffusion_at(self.rounds.support))
+        if n == 1 or not varies(variances.T).all() or np.corrcoef(variances).min() < _ALIKE:
             return outcome
-        menus = self.menus.settled(outcome.choices, self._waves)
-        levels = diagonal_of(outcome.model.diffusion_at(self.rounds.support)).mean(1)
+        menus, levels = self.menus.settled(outcome.choices, self._waves), variances.mean(1)
         varying = list(dict.fromkeys(term for menu in menus[n : 2 * n] for term in menu.terms))
-        terms = [*filterfalse(is_joint, varying), *islice(filter(is_joint, varying), 1)]
+        terms = (*filterfalse(is_joint, varying), *islice(filter(is_joint, varying), 1))
         drift = menus[:n] if self.rows.couples_outputs else []
+        # With the same terms both trials get the same rows, without which evidence cannot be compared.
         separate, scalar = (
             self.rounds.refit(outcome, [*drift, *diagonal, *menus[2 * n :]], Effort.SAMPLE)
-            for diagonal in (menus[n : 2 * n], [Menu(np.diag(levels), tuple(terms), (CONSTANT,))])
+            for diagonal in (
+                [replace(menu, terms=terms) for menu in menus[n : 2 * n]],
+                [Menu(np.diag(levels), terms, (CONSTANT,))],
+            )
         )
-        return scalar if scalar.evidence > separate.evidence else separate
+        return scalar if scalar.evidence > separate.evidence else outcome
 
     def _linear_if_safer(self, outcome: Outcome, runs: FreeRuns) -> Outcome:
         """Where a state seems hidden, keep a nonlinear drift only if its free runs are clearly better."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, namespace
+from sdefit.arrays import Array, namespace, spaced
 from sdefit.data.experiment import Experiment, Names
 from sdefit.files import PathLike
 from sdefit.kernels.domain import TIME, Domain, stack_inputs
@@ -211,7 +211,7 @@ class LearnedSDE(SDE):
 def visited_inputs(run: Experiment) -> Array:
     """Inputs (times, D, paths) along a sample of simulated paths."""
     paths = np.arange(0, len(run.states), -(-len(run.states) // 200))
-    columns = np.unique(np.linspace(0, len(run.times) - 1, 25).astype(int))
+    columns = spaced(len(run.times), 25)
     control, states = run.control.for_paths(paths), run.states[np.ix_(paths, columns)].swapaxes(0, 1)
     times = run.times[columns].tolist()
     return np.stack([stack_inputs(t, x.T, control.at(t, x).T) for t, x in zip(times, states, strict=True)])

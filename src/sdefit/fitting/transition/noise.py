@@ -1,4 +1,4 @@
-"""What a pilot model's residuals say about the noise in steps: diffusion, sensor noise, memory."""
+"""What a pilot drift's residuals say about the noise in steps: diffusion, sensor noise, memory."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,6 @@ from sdefit.arrays import Array
 from sdefit.fitting.transition.memory import memory_factor
 from sdefit.fitting.transition.residuals import Residuals
 from sdefit.kernels.domain import TIME
-from sdefit.model.roots import diagonal_of
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.01
@@ -26,7 +25,6 @@ class StepNoise:
     sensor_share : how much of it is left in a sum over steps
     memory : the factor by which correlation between steps lessens their information
     control_response : (d, n), how a closed loop passes the last measurement on to the control
-    pilot_mean : mean of the pilot's own diagonal, which turns it into relative weights
     """
 
     diffusion: Array
@@ -34,7 +32,6 @@ class StepNoise:
     sensor_share: float
     memory: Array
     control_response: Array
-    pilot_mean: Array
 
     @classmethod
     def measure(cls, residuals: Residuals, in_order: Residuals, pinned_sensor: Array | None) -> "StepNoise":
@@ -51,12 +48,11 @@ class StepNoise:
         response = np.zeros((pilot.domain.n_controls, len(sensor)))
         if sensor.any():
             response = _control_response(residuals, sensor > 0)
-        mean = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
         memory = memory_factor(in_order.steps, in_order.current * in_order.trust, diffusion + least, sensor)
         # Measurement noise cancels between neighbouring steps, as far as their features are alike.
         change = ((steps.start - steps.before) / pilot.domain.scale[:, None]) ** 2 @ paired
         share = min(1.0, float(change.sum() / max(paired.sum(), 1e-300)) / (2 * _SHORT_SCALE**2))
-        return cls(diffusion + least, sensor, share, memory, response, mean)
+        return cls(diffusion + least, sensor, share, memory, response)
 
 
 def _sensor_variances(residuals: Residuals, paired: Array) -> Array:

@@ -1,6 +1,6 @@
 """Transition rows: a bounded sample of steps for the search, and one last pass over all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -61,6 +61,7 @@ class TransitionRows:
         self._glance = self._sample[:_GLANCE_STEPS]
         self._pace = Pace.of(self._glance, found.slowest)
         self._doubted = False  # whether some round has shown signs of a hidden state
+        self._last_noise: dict[Hashable, StepNoise] = {}
         trust = self._pace.trust(self._glance.durations)
         moves = (self._glance.end - self._glance.start)[1 : 1 + n]
         self._roughness = moves**2 @ trust / (self._glance.durations @ trust)
@@ -134,8 +135,11 @@ class TransitionRows:
 
     def _noise(self, pilot: LearnedSDE, steps: Steps) -> StepNoise:
         most = max(_NOISE_WORK // pilot.drift_field.features.size, _FEWEST_FOR_NOISE)
-        at_random, in_order = (Residuals(some[:most], pilot, self._pace) for some in (steps, self._excerpt))
-        return StepNoise.measure(at_random, in_order, self._pinned_sensor)
+        case = pilot.drift_field, min(len(steps), most), self._pinned_sensor is None
+        if case not in self._last_noise:  # a round that learns the diffusion leaves it as it was
+            at_random, in_order = (Residuals(s[:most], pilot, self._pace) for s in (steps, self._excerpt))
+            self._last_noise = {case: StepNoise.measure(at_random, in_order, self._pinned_sensor)}
+        return self._last_noise[case]
 
 
 def _accumulate(job: Accumulator, stride: int, part: Part) -> Sums:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.arrays import Array, spaced
 from sdefit.data.experiment import Names, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.fitting.rows import TooLittleData
@@ -43,7 +43,7 @@ class _Task:
 
 def survey(parts: Sequence[Part], executor: Executor | None, stride: int = 1) -> Survey:
     sizes = np.array([_SHARD_ROWS if isinstance(p, Shard) else sum(s.rows for s in p) for p in parts])
-    excerpts = set(np.linspace(0, len(parts) - 1, _MOST_EXCERPTS).astype(int).tolist())
+    excerpts = set(spaced(len(parts), _MOST_EXCERPTS).tolist())
     tasks = [
         _Task(
             part,

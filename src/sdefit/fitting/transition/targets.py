@@ -1,4 +1,4 @@
-"""What each step says about each output, and how much it counts.
+"""What each step says about each entry of the drift and the diffusion, and how much it counts.
 
 A coefficient's target involves the step's end, which is correlated with the noise, so the features there
 cannot be regressors. Instead the pilot's error on the step is added to its value at the instruments, and that
@@ -7,21 +7,23 @@ sum is regressed on the features there. Each round contracts to the instrumental
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sdefit.arrays import Array, namespace
-from sdefit.fitting.layout import Output
 from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.residuals import Residuals
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
 
+Entry: TypeAlias = tuple[int, ...]  # (i,) of the drift, or (i, j) of the diffusion, with i ≤ j
+
 # Shares of the mean diffusion below which no row's noise is believed. The diffusion's own rows are
 # weighted by its square, so one dip in the pilot would otherwise decide the next fit.
 _DRIFT_FLOOR, _DIFFUSION_FLOOR = 0.05, 0.25
+_ALIKE = 0.2  # weights that are off by this share lose about its square of the information
 _STEP_ERROR = 0.005  # of a step's squared deterministic move: what the time rule may leave in a residual
 
 
@@ -36,9 +38,18 @@ class Weighting:
     sensor_is_known: bool
 
     @cached_property
-    def uniform(self) -> bool:
-        """Whether the noise is the same everywhere, so that outputs can share their weights."""
-        return not (self.noise.sensor.any() or self.pilot.diffusion_field.inputs.any())
+    def _pilot_variances(self) -> Array:
+        return np.asarray(diagonal_of(self.pilot.diffusion_at(self.pilot.support)) + 1e-300)
+
+    @cached_property
+    def pilot_means(self) -> Array:
+        return np.asarray(self._pilot_variances.mean(1, keepdims=True))
+
+    @cached_property
+    def shared(self) -> bool:
+        """Whether every state's noise rises and falls alike, so that one set of weights serves them all."""
+        logs = np.log(self._pilot_variances / self.pilot_means + _DIFFUSION_FLOOR)
+        return not self.noise.sensor.any() and bool((logs - logs.mean(0)).std(1).max() < _ALIKE)
 
     @cached_property
     def levels(self) -> Array:
@@ -53,17 +64,13 @@ class Weighting:
         sensors = 2 * self.noise.sensor / (2 * self.noise.sensor + self.noise.diffusion * self.pace.typical)
         return float(np.mean((1 - sensors) / 12 + sensors / 2))
 
-    def entry_precisions(self, pattern: Array) -> Array:
-        """For an output of the diffusion, the information in each entry of the upper triangle."""
-        variances = np.outer(self.levels, self.levels) * (1 + np.eye(len(pattern)))
-        return np.asarray(np.triu(pattern**2) / variances)
-
-    def precision(self, output: Output, scatter: float) -> float:
-        """What turns the relative weights of an output's rows into unit noise."""
-        if output.is_drift:
-            return float(output.pattern @ (1 / (self.noise.diffusion * self.noise.memory))) / self.copies
+    def precision(self, entry: Entry, scatter: float) -> float:
+        """What turns the relative weights of an entry's rows into unit noise."""
+        i, j = entry[0], entry[-1]
+        if len(entry) == 1:
+            return 1 / float(self.noise.diffusion[i] * self.noise.memory[i] * self.copies)
         # Squared residuals often `scatter` more than a Gaussian's, and a few jumps must not pass for signal.
-        return 1 / max(1 / float(self.entry_precisions(output.pattern).sum()), scatter) / self.copies
+        return 1 / (max(float(self.levels[i] * self.levels[j]) * (1 + (i == j)), scatter) * self.copies)
 
 
 class Target(NamedTuple):
@@ -89,31 +96,18 @@ class Targets:
             # A first step has no earlier state to serve as its instrument.
             self.trust = self.trust * namespace(self.trust).astype(steps.has_previous, self.trust.dtype)
 
-    def of(self, output: Output) -> Target:
-        return (
-            self._drift(int(output.pattern.argmax())) if output.is_drift else self._diffusion(output.pattern)
-        )
+    def of(self, entry: Entry) -> Target:
+        return self._drift(*entry) if len(entry) == 1 else self._diffusion(*entry)
 
     def _drift(self, i: int) -> Target:
-        noise, weight = self.noise, self.trust * self.durations
-        if not self.weighting.uniform:
-            sensor = (
-                2 * float(noise.sensor[i] / noise.diffusion[i]) * noise.sensor_share / self.weighting.copies
-            )
-            weight = weight / (self._relative(i, _DRIFT_FLOOR) + sensor / self.durations)
+        weight = self.trust * self.durations / self._drift_noise[0 if self.weighting.shared else i, :]
         return Target(weight, self._drift_at_instruments[i, :], self.residuals.current[i, :] / self.durations)
 
-    def _diffusion(self, pattern: Array) -> Target:
-        precisions = self.weighting.entry_precisions(pattern)
-        weight = fitted = miss = 0.0
-        for i, j in np.argwhere(precisions).tolist():
-            share = float(precisions[i, j] / precisions.sum()) * self.trust
-            if not self.weighting.uniform:
-                share = share / (self._spread(i) * self._spread(j))
-            weight, share = weight + share, share / float(pattern[i, j])
-            fitted = fitted + share * _entry(self._a_at_instruments, i, j)
-            miss = miss + share * (self._product(i, j) / self.durations - _entry(self._a_on_step, i, j))
-        return Target(weight, fitted / (weight + 1e-300), miss / (weight + 1e-300))
+    def _diffusion(self, i: int, j: int) -> Target:
+        first, second = (self._spreads[0 if self.weighting.shared else k, :] for k in (i, j))
+        weight = self.trust / (first * second)
+        miss = self._product(i, j) / self.durations - _entry(self._a_on_step, i, j)
+        return Target(weight, namespace(miss).zeros_like(miss) + _entry(self._a_at_instruments, i, j), miss)
 
     def _product(self, i: int, j: int) -> Any:
         """The product of two states' residuals, less what the drift and the sensors add to it."""
@@ -125,15 +119,32 @@ class Targets:
             return product - 2 * float(self.noise.sensor[i])
         return product + 2 * residual[i, :] * self.residuals.previous[i, :]
 
-    def _relative(self, i: int, floor: float) -> Any:
-        """State `i`'s diffusion here, as a multiple of its mean."""
-        return (self._variances[i, :] / float(self.noise.pilot_mean[i] + 1e-300) + floor) / (1 + floor)
+    @cached_property
+    def _drift_noise(self) -> Any:
+        """The noise in each state's drift rows, as a multiple of its mean diffusion."""
+        noise = self.noise
+        sensor = 2 * noise.sensor / noise.diffusion * noise.sensor_share / self.weighting.copies
+        return self._with_sensors(self._relative(_DRIFT_FLOOR), sensor, 1 / self.durations)
 
-    def _spread(self, i: int) -> Any:
-        """State `i`'s squared residual here, as a multiple of its level."""
-        local = float(self.noise.diffusion[i]) * (self._relative(i, _DIFFUSION_FLOOR) - 1)
-        sensor = 2 * float(self.noise.sensor[i]) * (1 / self.durations - 1 / self.weighting.pace.typical)
-        return 1 + (local + sensor) / float(self.weighting.levels[i])
+    @cached_property
+    def _spreads(self) -> Any:
+        """Each state's squared residual, as a multiple of its level."""
+        noise, levels, xp = self.noise, self.weighting.levels, namespace(self.durations)
+        local = 1 + xp.asarray((noise.diffusion / levels)[:, None]) * (self._relative(_DIFFUSION_FLOOR) - 1)
+        brevity = 1 / self.durations - 1 / self.weighting.pace.typical
+        return self._with_sensors(local, 2 * noise.sensor / levels, brevity)
+
+    def _relative(self, floor: float) -> Any:
+        """Each state's diffusion, as a multiple of its mean."""
+        variances = diagonal_of(self._a_at_instruments) + 1e-300
+        return (variances / namespace(variances).asarray(self.weighting.pilot_means) + floor) / (1 + floor)
+
+    def _with_sensors(self, noise: Any, sizes: Array, by_step: Any) -> Any:
+        """`noise` (n, P) plus the sensors' part, or its mean (1, P) where the states share their weights."""
+        xp = namespace(noise)
+        if self.weighting.shared:
+            return xp.mean(noise, axis=0, keepdims=True)
+        return noise + xp.asarray(sizes[:, None]) * by_step
 
     @cached_property
     def _drift_at_instruments(self) -> Any:
@@ -150,10 +161,6 @@ class Targets:
         at, residuals = self.pilot.diffusion_at, self.residuals
         expected = at(residuals.expected_middle) if self.noise.sensor.any() else self._a_at_instruments
         return (expected + at(residuals.mirrored_middle)) / 2
-
-    @cached_property
-    def _variances(self) -> Any:
-        return diagonal_of(self._a_at_instruments)
 
 
 def _entry(a: Any, i: int, j: int) -> Any:
