@@ -95,8 +95,8 @@ def device_namespace(device: Device) -> Any:
 
 def to_numpy(array: Any) -> Array:
     """Bring an array of any library back to the host."""
-    if isinstance(array, np.ndarray):
-        return array
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
     from array_api_compat import is_cupy_array
 
     return np.asarray(array.get() if is_cupy_array(array) else array)

@@ -47,6 +47,13 @@ class Menus:
             ),
         ]
 
+    def polynomial(self, most: int) -> list[Menu]:
+        """A drift with every monomial up to degree three, or two, or one: at `most` so many, if it can."""
+        every = [CONSTANT, *(term for term in self._simple(self.inputs, []) if isinstance(term, Monomial))]
+        cubic, square, linear = (tuple(t for t in every if len(t.inputs) <= degree) for degree in (3, 2, 1))
+        terms = next((terms for terms in (cubic, square) if len(terms) <= most), linear)
+        return [Menu(pattern, terms, terms) for pattern in np.eye(self.domain.n_states)]
+
     def parabolic(self, choices: Sequence[Choice]) -> list[Menu]:
         """Variances that may grow with each input or its square, which a few far points cannot bend."""
         terms = [Monomial(term.inputs * degree) for term in self._linear() for degree in (1, 2)]

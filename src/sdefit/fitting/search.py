@@ -23,6 +23,7 @@ from sdefit.progress import announce
 
 _MOST_LINEAR_ROUNDS = 15
 _MOST_REFINEMENTS, _MOST_COUPLED_REFINEMENTS = 3, 6
+_STEPS_PER_TERM, _MOST_PILOT_TERMS = 5, 35
 _ALIKE = 0.5  # the correlation from which two states' variances may be one function
 _FEW_STEPS, _FEW_INDIVIDUALS = 30_000, 400_000  # below these, a more thorough search is cheap
 
@@ -38,7 +39,7 @@ class Search:
         linear = self._linear(self.menus.affine())
         if (scales := self.settings.scales_for(self.rows.names)) is not None:
             return self._one_kernel(linear, self.domain.varies * self.domain.scale / scales)
-        history = self._choose_scales(self._choose_inputs(linear))
+        history = self._choose_scales(self._choose_inputs(self._generous_if_quieter(linear)))
         announce("fitting all the data")
         last = self._scalar_if_better(history[-1]) if self.settings.diffusion == "auto" else history[-1]
         outcome = self.rounds.both(last, self.menus.settled(last.choices, self._waves), Effort.ALL)
@@ -62,6 +63,16 @@ class Search:
             if done and (np.abs(after - before).sum(1) <= 0.01 * np.abs(after).sum(1)).all():
                 break
         return outcome if together else self.rounds.refit(outcome, menus[self.n :], Effort.GLANCE)
+
+    def _generous_if_quieter(self, linear: Outcome) -> Outcome:
+        """In a short record a linear pilot's misfit passes for noise, and drowns the terms that it lacks."""
+        paths = self.rows.paths
+        if not paths or self.rows.snapshots or paths.count >= _FEW_STEPS:
+            return linear
+        menus = self.menus.polynomial(min(paths.count // _STEPS_PER_TERM, _MOST_PILOT_TERMS))
+        generous = self._linear([*menus, *self.menus.affine()[self.n :]]).model
+        quieter = (paths.lasting_noise(generous) < 0.5 * paths.lasting_noise(linear.model)).any()
+        return replace(linear, model=generous) if quieter and not paths.errors_persist(generous) else linear
 
     def _linear_with_every_input(self) -> Outcome:
         menus = [*self.menus.fixed(np.zeros(self.domain.size))[: self.n], *self.menus.affine()[self.n :]]

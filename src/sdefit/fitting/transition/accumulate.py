@@ -11,6 +11,7 @@ import numpy as np
 from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout, Output
+from sdefit.fitting.solve import inverse_factor
 from sdefit.fitting.transition.steps import Steps
 from sdefit.fitting.transition.targets import Entry, Targets, Weighting
 from sdefit.kernels.basis import Features
@@ -28,15 +29,20 @@ class _Group(NamedTuple):
     entries: list[Entry]
 
 
+class _Totals(NamedTuple):
+    """A group's sums. The covariance of its moments is `gram + sensor_gram`."""
+
+    gram: Any
+    sensor_gram: Any
+    moments: Any  # a column for each entry
+    scatters: Any  # of each entry's targets about the pilot
+
+
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """Weighted sums over steps, before each entry's noise level scales them.
+    """Weighted sums over steps, before each entry's noise level scales them."""
 
-    For each group there is a Gram matrix, a column of moments for each entry, and each entry's scatter
-    about the pilot.
-    """
-
-    groups: list[tuple[Array, Array, Array]]
+    groups: list[_Totals]
     trusted: float
     count: int
 
@@ -47,8 +53,7 @@ class Sums:
     def __add__(self, other: "Sums") -> "Sums":
         if not (self.count and other.count):
             return self if self.count else other
-        pairs = zip(self.groups, other.groups, strict=True)
-        groups = [(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs]
+        groups = [_Totals(*map(add, *pair)) for pair in zip(self.groups, other.groups, strict=True)]
         return Sums(groups, self.trusted + other.trusted, self.count + other.count)
 
 
@@ -70,16 +75,19 @@ class Accumulator:
     def equations(self, sums: Sums) -> list[NormalEquations]:
         """One system for each output: the sum of those of the entries that it sets."""
         found = {
-            entry: (group.columns, gram, moments[:, k], scatters[k] / (sums.trusted + 1e-300))
-            for group, (gram, moments, scatters) in zip(self._groups, sums.groups, strict=True)
+            entry: (group.columns, totals, k)
+            for group, totals in zip(self._groups, sums.groups, strict=True)
             for k, entry in enumerate(group.entries)
         }
 
         def part(output: Output, entry: Entry) -> NormalEquations:
-            columns, gram, moment, scatter = found[entry]
+            columns, totals, k = found[entry]
             own, share = np.searchsorted(columns, output.columns), float(output.pattern[entry])
-            gain = share * self.weighting.precision(entry, scatter)
-            return NormalEquations(gain * share * gram[np.ix_(own, own)], gain * moment[own], sums.count)
+            gram, moment = totals.gram[np.ix_(own, own)], totals.moments[own, k]
+            if totals.sensor_gram.any():
+                gram, moment = _discounted(gram, moment, totals.sensor_gram[np.ix_(own, own)])
+            gain = share * self.weighting.precision(entry, totals.scatters[k] / (sums.trusted + 1e-300))
+            return NormalEquations(gain * share * gram, gain * moment, sums.count)
 
         parts = (
             [part(output, entry) for entry in _entries(output.pattern)] for output in self.layout.outputs
@@ -104,27 +112,52 @@ class Accumulator:
     def _sums(self, targets: Targets) -> Sums:
         z = targets.instruments
         xp, count = namespace(z), z.shape[1]
-        roots, scaled, scatters = [], [], []
-        for group in self._groups:
-            weights, fitted, misses = zip(*map(targets.of, group.entries), strict=True)
-            root, miss = xp.sqrt(weights[0]), xp.stack(misses)
-            roots.append(root)
-            scaled.append(((xp.stack(fitted) + miss) * root).T)
-            scatters.append((miss * miss) @ weights[0])
-        grams: list[Any] = [0.0] * len(roots)
-        moments: list[Any] = [0.0] * len(roots)
+        tallies = [_Tally(group, targets) for group in self._groups]
         sources = {group.features for group in self._groups}
+        noisy = {tally.group.features for tally in tallies if tally.sensor_gain is not None}
         widest = min(max(features.size for features in sources), _WIDEST)
         for block in block_slices(count, widest) if self.device == "cpu" else [slice(0, count)]:
             values = {features: features.values(z[:, block]) for features in sources}
-            for k, group in enumerate(self._groups):
-                design = xp.take(values[group.features], xp.asarray(group.columns), axis=0)
-                design *= roots[k][block]
-                grams[k] += design @ design.T
-                moments[k] += design @ scaled[k][block, :]
-        each = zip(grams, moments, scatters, strict=True)
-        groups = [(to_numpy(gram), to_numpy(moment), to_numpy(scatter)) for gram, moment, scatter in each]
-        return Sums(groups, float(xp.sum(targets.trust)), count)
+            changes = {features: targets.changes(features, values[features], block) for features in noisy}
+            for tally in tallies:
+                tally.add(block, values[tally.group.features], changes.get(tally.group.features))
+        return Sums([tally.totals() for tally in tallies], float(xp.sum(targets.trust)), count)
+
+
+class _Tally:
+    """Adds up one group's rows for one chunk of steps, a block at a time."""
+
+    def __init__(self, group: _Group, targets: Targets) -> None:
+        weights, fitted, misses = zip(*map(targets.of, group.entries), strict=True)
+        self.group, self.xp = group, (xp := namespace(targets.instruments))
+        self.columns, self.root, miss = xp.asarray(group.columns), xp.sqrt(weights[0]), xp.stack(misses)
+        self.targets, self.scatters = ((xp.stack(fitted) + miss) * self.root).T, (miss * miss) @ weights[0]
+        self.sensor_gain = targets.sensor_gain(group.entries[0])
+        self.gram = self.sensor_gram = self.moments = xp.zeros(())
+
+    def add(self, block: slice, values: Any, changes: Any) -> None:
+        design = self.xp.take(values, self.columns, axis=0)
+        design *= self.root[block]
+        self.gram, self.moments = (
+            self.gram + design @ design.T,
+            self.moments + design @ self.targets[block, :],
+        )
+        if self.sensor_gain is not None:
+            design = self.xp.take(changes, self.columns, axis=0)
+            design *= self.sensor_gain[block]
+            self.sensor_gram = self.sensor_gram + design @ design.T
+
+    def totals(self) -> _Totals:
+        return _Totals(*map(to_numpy, (self.gram, self.sensor_gram, self.moments, self.scatters)))
+
+
+def _discounted(gram: Array, moment: Array, extra: Array) -> tuple[Array, Array]:
+    """Equations of unit noise with the same solution, where the moment's covariance is `gram + extra`."""
+    covariance = gram + extra
+    unit = np.sqrt(1e-12 * covariance.diagonal() + 1e-300)  # a ridge, since the features overlap
+    inverse = inverse_factor(covariance / np.outer(unit, unit))[0] / unit
+    design = inverse @ gram
+    return design.T @ design, design.T @ (inverse @ moment)
 
 
 def _entries(pattern: Array) -> list[Entry]:

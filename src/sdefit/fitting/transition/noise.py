@@ -9,9 +9,8 @@ from sdefit.fitting.transition.memory import memory_factor
 from sdefit.fitting.transition.residuals import Residuals
 from sdefit.kernels.domain import TIME
 
-_SIGNIFICANT = 4.0  # standard errors
+_SIGNIFICANT, _SURE_OF_A_SENSOR = 4.0, 3.0  # standard errors; a sensor's noise has a known sign
 _LEAST_CORRELATION = 0.01
-_SHORT_SCALE = 0.4  # a length scale that few features are below, in standard deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +21,12 @@ class StepNoise:
     ----------
     diffusion : mean of `a`'s diagonal, including what the pilot's drift fails to explain
     sensor : variance of the measurement noise
-    sensor_share : how much of it is left in a sum over steps
     memory : the factor by which correlation between steps lessens their information
     control_response : (d, n), how a closed loop passes the last measurement on to the control
     """
 
     diffusion: Array
     sensor: Array
-    sensor_share: float
     memory: Array
     control_response: Array
 
@@ -49,10 +46,7 @@ class StepNoise:
         if sensor.any():
             response = _control_response(residuals, sensor > 0)
         memory = memory_factor(in_order.steps, in_order.current * in_order.trust, diffusion + least, sensor)
-        # Measurement noise cancels between neighbouring steps, as far as their features are alike.
-        change = ((steps.start - steps.before) / pilot.domain.scale[:, None]) ** 2 @ paired
-        share = min(1.0, float(change.sum() / max(paired.sum(), 1e-300)) / (2 * _SHORT_SCALE**2))
-        return cls(diffusion + least, sensor, share, memory, response)
+        return cls(diffusion + least, sensor, memory, response)
 
 
 def _sensor_variances(residuals: Residuals, paired: Array) -> Array:
@@ -67,7 +61,8 @@ def _sensor_variances(residuals: Residuals, paired: Array) -> Array:
     error = np.linalg.lstsq(instruments @ regressors.T, instruments @ residuals.current.T, rcond=1e-9)[0].T
     now, previous = residuals.current - error @ regressors, residuals.previous - error @ earlier
     products = now * previous * paired
-    least = np.maximum(_SIGNIFICANT * np.linalg.norm(products, axis=1), _LEAST_CORRELATION * now**2 @ paired)
+    chance = np.linalg.norm(products, axis=1)
+    least = np.maximum(_SURE_OF_A_SENSOR * chance, _LEAST_CORRELATION * now**2 @ paired)
     # Its size is right only in the residuals of a pilot that allows for it.
     sums = np.minimum(products.sum(1), (residuals.current * residuals.previous) @ paired)
     return np.asarray(np.where(products.sum(1) < -least, -sums / max(paired.sum(), 1e-300), 0))

@@ -117,17 +117,26 @@ class TransitionRows:
             self._pinned_sensor, self._doubted = np.zeros(len(self.names.state)), True
         return withdraw
 
+    def lasting_noise(self, pilot: LearnedSDE) -> Array:
+        """The rate at which each state's residuals spread over many steps."""
+        noise = self._noise(pilot, self._glance)
+        return np.asarray(noise.diffusion * noise.memory)
+
+    def errors_persist(self, pilot: LearnedSDE) -> bool:
+        """Whether residuals add up along the paths, as after a missing term or with a hidden state."""
+        return bool(self._noise(pilot, self._glance).memory.max() >= _HIDDEN_STATE)
+
     def time_is_a_proxy(self, pilot: LearnedSDE) -> bool:
         """Whether a weak dependence on time would be a hidden state's trace, which will not recur."""
         noise, elsewhen = self._noise(pilot, self._glance), pilot.support.copy()
         elsewhen[TIME] = np.roll(elsewhen[TIME], 1)
         effect = np.mean((pilot.drift_field(pilot.support) - pilot.drift_field(elsewhen)) ** 2, axis=1) / 2
-        self._doubted |= bool(noise.memory.max() >= _HIDDEN_STATE)
+        self._doubted |= self.errors_persist(pilot)
         return self._doubted and bool((effect * self._pace.typical < 0.3 * noise.diffusion).all())
 
     def free_runs_if_in_doubt(self, model: LearnedSDE) -> FreeRuns | None:
         """Stretches to forecast, if the residuals suggest a hidden state, or did before the last terms."""
-        persists = self._noise(model, self._glance).memory.max() >= _HIDDEN_STATE
+        persists = self.errors_persist(model)
         if not (persists or (self._doubted and self.count == len(self._excerpt))):
             return None
         trusted = self._pace.trust(self._excerpt.durations) > 0.5

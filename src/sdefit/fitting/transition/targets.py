@@ -5,6 +5,7 @@ cannot be regressors. Instead the pilot's error on the step is added to its valu
 sum is regressed on the features there. Each round contracts to the instrumental-variable estimate.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from sdefit.arrays import Array, namespace
 from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.residuals import Residuals
 from sdefit.fitting.transition.steps import Pace, Steps
+from sdefit.kernels.basis import Features
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
 
@@ -59,10 +61,15 @@ class Weighting:
         return np.asarray(self.noise.diffusion + sensor + _STEP_ERROR * self.pace.typical * speeds)
 
     @cached_property
+    def sensor_shares(self) -> Array:
+        """How much of each state's squared residual is its sensor's."""
+        sensor = 2 * self.noise.sensor
+        return np.asarray(sensor / (sensor + self.noise.diffusion * self.pace.typical))
+
+    @cached_property
     def leak(self) -> float:
         """The share of the carried noise's square that is in a residual's: 1/12, but 1/2 of a sensor's."""
-        sensors = 2 * self.noise.sensor / (2 * self.noise.sensor + self.noise.diffusion * self.pace.typical)
-        return float(np.mean((1 - sensors) / 12 + sensors / 2))
+        return float(np.mean((1 - self.sensor_shares) / 12 + self.sensor_shares / 2))
 
     def precision(self, entry: Entry, scatter: float) -> float:
         """What turns the relative weights of an entry's rows into unit noise."""
@@ -99,13 +106,30 @@ class Targets:
     def of(self, entry: Entry) -> Target:
         return self._drift(*entry) if len(entry) == 1 else self._diffusion(*entry)
 
+    def sensor_gain(self, entry: Entry) -> Any | None:
+        """For the drift of a state with a noisy sensor, what multiplies that noise in each step's row."""
+        i = entry[0]
+        if len(entry) > 1 or not self.noise.sensor[i]:
+            return None
+        size = math.sqrt(self.noise.sensor[i] * self.weighting.precision(entry, 0))
+        return size * self.residuals.trust / self._of_state(self._drift_noise, i)
+
+    def changes(self, features: Features, values: Any, block: slice) -> Any:
+        """How the `values` of the features change from each step in `block` to the next.
+
+        A reading's error enters one step with a plus and the next with a minus, so only this change
+        passes it on. A path's first step stands for its two ends, where nothing cancels.
+        """
+        steps = self.residuals.steps[block]
+        following = features.values(self.instruments[:, block] + steps.start - steps.before)
+        return namespace(values).where(steps.has_previous, following - values, math.sqrt(2) * values)
+
     def _drift(self, i: int) -> Target:
-        weight = self.trust * self.durations / self._drift_noise[0 if self.weighting.shared else i, :]
+        weight = self.trust * self.durations / self._of_state(self._drift_noise, i)
         return Target(weight, self._drift_at_instruments[i, :], self.residuals.current[i, :] / self.durations)
 
     def _diffusion(self, i: int, j: int) -> Target:
-        first, second = (self._spreads[0 if self.weighting.shared else k, :] for k in (i, j))
-        weight = self.trust / (first * second)
+        weight = self.trust / (self._of_state(self._spreads, i) * self._of_state(self._spreads, j))
         miss = self._product(i, j) / self.durations - _entry(self._a_on_step, i, j)
         return Target(weight, namespace(miss).zeros_like(miss) + _entry(self._a_at_instruments, i, j), miss)
 
@@ -119,32 +143,30 @@ class Targets:
             return product - 2 * float(self.noise.sensor[i])
         return product + 2 * residual[i, :] * self.residuals.previous[i, :]
 
+    def _of_state(self, noise: Any, i: int) -> Any:
+        return namespace(noise).mean(noise, axis=0) if self.weighting.shared else noise[i, :]
+
     @cached_property
     def _drift_noise(self) -> Any:
-        """The noise in each state's drift rows, as a multiple of its mean diffusion."""
-        noise = self.noise
-        sensor = 2 * noise.sensor / noise.diffusion * noise.sensor_share / self.weighting.copies
-        return self._with_sensors(self._relative(_DRIFT_FLOOR), sensor, 1 / self.durations)
+        """The noise in each state's drift rows, as a multiple of its mean. A sensor's evens it out."""
+        return self._relative(_DRIFT_FLOOR / (1 - self.weighting.sensor_shares))
 
     @cached_property
     def _spreads(self) -> Any:
         """Each state's squared residual, as a multiple of its level."""
         noise, levels, xp = self.noise, self.weighting.levels, namespace(self.durations)
-        local = 1 + xp.asarray((noise.diffusion / levels)[:, None]) * (self._relative(_DIFFUSION_FLOOR) - 1)
+        local = self._relative(np.full(len(levels), _DIFFUSION_FLOOR))
+        spreads = 1 + xp.asarray((noise.diffusion / levels)[:, None]) * (local - 1)
+        if not noise.sensor.any():
+            return spreads
         brevity = 1 / self.durations - 1 / self.weighting.pace.typical
-        return self._with_sensors(local, 2 * noise.sensor / levels, brevity)
+        return spreads + xp.asarray((2 * noise.sensor / levels)[:, None]) * brevity
 
-    def _relative(self, floor: float) -> Any:
+    def _relative(self, floors: Array) -> Any:
         """Each state's diffusion, as a multiple of its mean."""
-        variances = diagonal_of(self._a_at_instruments) + 1e-300
-        return (variances / namespace(variances).asarray(self.weighting.pilot_means) + floor) / (1 + floor)
-
-    def _with_sensors(self, noise: Any, sizes: Array, by_step: Any) -> Any:
-        """`noise` (n, P) plus the sensors' part, or its mean (1, P) where the states share their weights."""
-        xp = namespace(noise)
-        if self.weighting.shared:
-            return xp.mean(noise, axis=0, keepdims=True)
-        return noise + xp.asarray(sizes[:, None]) * by_step
+        xp, variances = namespace(self.durations), diagonal_of(self._a_at_instruments) + 1e-300
+        floor = xp.asarray(floors[:, None])
+        return (variances / xp.asarray(self.weighting.pilot_means) + floor) / (1 + floor)
 
     @cached_property
     def _drift_at_instruments(self) -> Any:
