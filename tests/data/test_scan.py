@@ -91,3 +91,11 @@ def test_what_cannot_be_streamed_is_refused_at_once(tmp_path):
         sdefit.scan(tmp_path, time="t", state="y")
     with pytest.raises(ValueError, match="scan takes files"):
         sdefit.scan(pl.DataFrame({"x": [1]}), dt=1, state="x")
+
+
+def test_a_file_cut_into_shards_is_one_experiment(tmp_path):
+    pl.DataFrame({"x": np.random.default_rng(0).normal(size=900).cumsum()}).write_parquet(
+        tmp_path / "a.parquet"
+    )
+    model = sdefit.fit(sdefit.scan(tmp_path / "a.parquet", state="x", dt=1, shard_rows=300))
+    assert (model.record.n_experiments, model.record.n_observations) == (1, 899)

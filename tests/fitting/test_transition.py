@@ -70,10 +70,10 @@ def test_a_noisy_closed_loop_log_gives_the_open_loop_system():
 def test_the_drift_is_at_least_second_order_in_the_step():
     def error(dt):
         times, start = dt * np.arange(6), np.linspace(-1.5, 1.5, 400)[:, None]
-        paths = fine_paths(lambda t, x, u: x - x**3, lambda t, x, u: 0, start, times, substeps=40)
+        paths = fine_paths(lambda t, x, u: x - x**3, lambda t, x, u: 0, start, times, substeps=100)
         return relative_error(sdefit.fit(Experiment.from_paths(times, paths)).drift(0.0, X), X - X**3)
 
-    assert error(0.025) < error(0.1) / 10 < 2e-3
+    assert max(error(0.4), error(0.1), error(0.025)) < error(0.8) / 10 < 1e-3
 
 
 def test_two_paths_of_unequal_length_each_with_its_own_control():

@@ -31,7 +31,8 @@ def learn(
         return fit_strong(experiments, settings, strong_options, executor=executor)
     rows = rows_from(experiments, shards, method, settings, executor, device)
     outcome = Search(rows, settings).run()
-    model = with_record(outcome, rows, settings, len(experiments) + len(shards))
+    streamed = rows.paths.streamed_experiments if rows.paths else 0
+    model = with_record(outcome, rows, settings, len(experiments) + streamed)
     if settings.constraint == "hard":
         return harden_search(model, outcome.choices, rows, settings.centres)
     return model

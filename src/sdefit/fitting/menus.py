@@ -47,11 +47,10 @@ class Menus:
             ),
         ]
 
-    def polynomial(self, most: int) -> list[Menu]:
-        """A drift with every monomial up to degree three, or two, or one: at `most` so many, if it can."""
-        every = [CONSTANT, *(term for term in self._simple(self.inputs, []) if isinstance(term, Monomial))]
-        cubic, square, linear = (tuple(t for t in every if len(t.inputs) <= degree) for degree in (3, 2, 1))
-        terms = next((terms for terms in (cubic, square) if len(terms) <= most), linear)
+    def polynomial(self, degree: int) -> list[Menu]:
+        """A drift that must take every monomial up to `degree`."""
+        simple = self._simple(self.inputs, [])
+        terms = (CONSTANT, *(t for t in simple if isinstance(t, Monomial) and len(t.inputs) <= degree))
         return [Menu(pattern, terms, terms) for pattern in np.eye(self.domain.n_states)]
 
     def parabolic(self, choices: Sequence[Choice]) -> list[Menu]:

@@ -69,10 +69,14 @@ class Search:
         paths = self.rows.paths
         if not paths or self.rows.snapshots or paths.count >= _FEW_STEPS:
             return linear
-        menus = self.menus.polynomial(min(paths.count // _STEPS_PER_TERM, _MOST_PILOT_TERMS))
-        generous = self._linear([*menus, *self.menus.affine()[self.n :]]).model
-        quieter = (paths.lasting_noise(generous) < 0.5 * paths.lasting_noise(linear.model)).any()
-        return replace(linear, model=generous) if quieter and not paths.errors_persist(generous) else linear
+        pilot, noise = linear.model, paths.lasting_noise(linear.model)
+        for menus in map(self.menus.polynomial, (1, 2, 3)):
+            if len(menus[0].terms) > min(paths.count // _STEPS_PER_TERM, _MOST_PILOT_TERMS):
+                break
+            model = self._linear([*menus, *self.menus.affine()[self.n :]]).model
+            if ((left := paths.lasting_noise(model)) < 0.5 * noise).any() and not paths.errors_persist(model):
+                pilot, noise = model, left
+        return replace(linear, model=pilot)
 
     def _linear_with_every_input(self) -> Outcome:
         menus = [*self.menus.fixed(np.zeros(self.domain.size))[: self.n], *self.menus.affine()[self.n :]]

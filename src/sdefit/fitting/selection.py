@@ -111,7 +111,7 @@ def _best_search(
         searches[-1].start_with({s: Prior.of_size(s.size) for s in linear})
         searches[-1].grow(simple, most)
     top = max(search.evidence for search in searches)
-    best = next(search for search in searches if search.evidence > top - 1e-3)
+    best = next(search for search in searches if search.evidence >= top - 1e-3)
     best.try_kernels(optional, simple)
     return best
 

@@ -118,7 +118,7 @@ def map_blocks(
         yield from _on_executor(executor, function, items)
     elif len(items) <= 1 or getattr(_thread, "busy", False):
         with serial_blas():
-            yield from map(function, items)
+            yield from (function(item) for item in items)  # map would take a StopIteration for the end
     else:
         with serial_blas(), ThreadPoolExecutor(thread_count()) as pool:
             yield from _in_order(pool.submit, function, items, 2 * thread_count(), threading.Event())

@@ -11,7 +11,7 @@ import numpy as np
 from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.fitting.equations import NormalEquations
 from sdefit.fitting.layout import Layout, Output
-from sdefit.fitting.solve import inverse_factor
+from sdefit.fitting.transition.discount import chance_fit, discounted
 from sdefit.fitting.transition.steps import Steps
 from sdefit.fitting.transition.targets import Entry, Targets, Weighting
 from sdefit.kernels.basis import Features
@@ -85,7 +85,9 @@ class Accumulator:
             own, share = np.searchsorted(columns, output.columns), float(output.pattern[entry])
             gram, moment = totals.gram[np.ix_(own, own)], totals.moments[own, k]
             if totals.sensor_gram.any():
-                gram, moment = _discounted(gram, moment, totals.sensor_gram[np.ix_(own, own)])
+                is_monomial = output.columns < len(self.layout.drift_features.basis.monomials)
+                chance = self.weighting.sensor_ratios[entry[0]] * chance_fit(gram, is_monomial, sums.count)
+                gram, moment = discounted(gram, moment, totals.sensor_gram[np.ix_(own, own)] + chance)
             gain = share * self.weighting.precision(entry, totals.scatters[k] / (sums.trusted + 1e-300))
             return NormalEquations(gain * share * gram, gain * moment, sums.count)
 
@@ -149,15 +151,6 @@ class _Tally:
 
     def totals(self) -> _Totals:
         return _Totals(*map(to_numpy, (self.gram, self.sensor_gram, self.moments, self.scatters)))
-
-
-def _discounted(gram: Array, moment: Array, extra: Array) -> tuple[Array, Array]:
-    """Equations of unit noise with the same solution, where the moment's covariance is `gram + extra`."""
-    covariance = gram + extra
-    unit = np.sqrt(1e-12 * covariance.diagonal() + 1e-300)  # a ridge, since the features overlap
-    inverse = inverse_factor(covariance / np.outer(unit, unit))[0] / unit
-    design = inverse @ gram
-    return design.T @ design, design.T @ (inverse @ moment)
 
 
 def _entries(pattern: Array) -> list[Entry]:

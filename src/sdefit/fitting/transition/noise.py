@@ -7,6 +7,7 @@ import numpy as np
 from sdefit.arrays import Array
 from sdefit.fitting.transition.memory import memory_factor
 from sdefit.fitting.transition.residuals import Residuals
+from sdefit.fitting.transition.spectrum import Flat, flat_part
 from sdefit.kernels.domain import TIME
 
 _SIGNIFICANT, _SURE_OF_A_SENSOR = 4.0, 3.0  # standard errors; a sensor's noise has a known sign
@@ -23,12 +24,14 @@ class StepNoise:
     sensor : variance of the measurement noise
     memory : the factor by which correlation between steps lessens their information
     control_response : (d, n), how a closed loop passes the last measurement on to the control
+    flat : for the states with a noisy sensor, the diffusion as the spectrum of the steps in order shows it
     """
 
     diffusion: Array
     sensor: Array
     memory: Array
     control_response: Array
+    flat: Flat
 
     @classmethod
     def measure(cls, residuals: Residuals, in_order: Residuals, pinned_sensor: Array | None) -> "StepNoise":
@@ -37,7 +40,12 @@ class StepNoise:
         now, paired = residuals.current, trust * steps.has_previous
         sensor = _sensor_variances(residuals, paired) if pinned_sensor is None else pinned_sensor**2
         squares, duration = now**2 @ trust, steps.durations @ trust
-        diffusion = np.maximum(squares - 2 * sensor * trust.sum(), 0.01 * squares) / duration
+        ordered = in_order.current * in_order.trust
+        flat = flat_part(in_order.steps, ordered, sensor)
+        lasting = np.where(
+            flat.precision > 0, flat.variance * trust.sum(), squares - 2 * sensor * trust.sum()
+        )
+        diffusion = np.maximum(lasting, 0.01 * squares) / duration
         moves = (steps.end - steps.start)[pilot.domain.states] ** 2 @ trust / duration
         least = (
             1e-10 * moves + 1e-20 * pilot.domain.scale[pilot.domain.states] ** 2 / pilot.domain.scale[TIME]
@@ -45,8 +53,8 @@ class StepNoise:
         response = np.zeros((pilot.domain.n_controls, len(sensor)))
         if sensor.any():
             response = _control_response(residuals, sensor > 0)
-        memory = memory_factor(in_order.steps, in_order.current * in_order.trust, diffusion + least, sensor)
-        return cls(diffusion + least, sensor, memory, response)
+        memory = memory_factor(in_order.steps, ordered, diffusion + least, sensor)
+        return cls(diffusion + least, sensor, memory, response, flat)
 
 
 def _sensor_variances(residuals: Residuals, paired: Array) -> Array:
@@ -73,5 +81,5 @@ def _control_response(residuals: Residuals, noisy: Array) -> Array:
     change, surprise = (steps.start - steps.before)[controls], residuals.surprise * noisy[:, None]
     lengths = np.linalg.norm(surprise, axis=1) + 1e-300
     response = np.linalg.lstsq((surprise / lengths[:, None]).T, change.T)[0].T
-    chance = np.linalg.norm(change, axis=1, keepdims=True) / len(steps) ** 0.5
+    chance = np.sqrt(change**2 @ (surprise**2).T) / lengths  # so a few large switches prove nothing
     return np.asarray(np.where(np.abs(response) > _SIGNIFICANT * chance, response / lengths, 0))

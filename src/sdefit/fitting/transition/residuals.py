@@ -56,21 +56,18 @@ class Residuals:
         return self.pilot.drift_field(self.expected_middle)
 
     @cached_property
-    def _drift_change(self) -> Any:
-        return self.pilot.drift_field(self.mirrored_middle) - self.drift_at_middle
-
-    @cached_property
     def current(self) -> Any:
         """`ΔX − ∫ b dt`, (n, P), by Simpson's rule."""
         steps, x = self.steps, self.pilot.domain.states
         ends = (self.drift_at_start + self._drift_at_end) / 2
-        middle = self.drift_at_middle + self._drift_change / 2
+        middle = (self.drift_at_middle + self.pilot.drift_field(self.mirrored_middle)) / 2
         return steps.end[x, :] - steps.start[x, :] - steps.durations * (ends + 2 * middle) / 3
 
     @cached_property
     def carried(self) -> Any:
         """`Δt J r` (n, P): how far the drift carries a step's noise, also into other states."""
-        return self._reach * self.steps.durations * self._drift_change
+        kicked = self.pilot.drift_field(self._moved(self.expected_middle, 0.0, self.current))
+        return self._reach * self.steps.durations * (kicked - self.drift_at_middle)
 
     @cached_property
     def _before(self) -> tuple[Any, Any]:

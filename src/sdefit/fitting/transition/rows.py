@@ -15,6 +15,7 @@ from sdefit.fitting.rows import Effort, extremes_first
 from sdefit.fitting.settings import Settings
 from sdefit.fitting.transition.accumulate import Accumulator, Sums
 from sdefit.fitting.transition.free_runs import FreeRuns
+from sdefit.fitting.transition.levels import with_spectrum
 from sdefit.fitting.transition.memory import contradicts_a_sensor
 from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.periods import find_frequencies
@@ -48,6 +49,7 @@ class TransitionRows:
         found = survey(self._parts, executor)
         warn_of_glitches(found.glitches)
         self.names, self.count, n = found.names, found.count, len(found.names.state)
+        self.streamed_experiments = len(found.labels)
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
         self._stride = 1
         if self._pinned_sensor is None or self._pinned_sensor.any():
@@ -94,15 +96,19 @@ class TransitionRows:
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
         copies, known = min(self._stride, INTERLEAVED), self._pinned_sensor is not None
         job = Accumulator(layout, Weighting(pilot, noise, self._pace, copies, known), self._device)
-        total = Sums.none()
-        if effort is not Effort.ALL or self._is_whole:
+        if effort is Effort.ALL and not self._is_whole:
+            sums = self._over_all(job)
+        else:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)
-            return job.equations(sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), total))
-        each = map_blocks(partial(_accumulate, job, self._stride), self._parts, self._executor)
-        for done, sums in enumerate(each):
+            sums = sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), Sums.none())
+        return with_spectrum(job.equations(sums), layout, job.weighting, self._excerpt)
+
+    def _over_all(self, job: Accumulator) -> Sums:
+        total, work = Sums.none(), partial(_accumulate, job, self._stride)
+        for done, sums in enumerate(map_blocks(work, self._parts, self._executor)):
             announce("fitting all the steps", done / len(self._parts))
             total += sums
-        return job.equations(total)
+        return total
 
     def sensor_noise(self, model: LearnedSDE) -> Array:
         """The standard deviation of each state's measurement noise."""

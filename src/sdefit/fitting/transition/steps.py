@@ -24,22 +24,28 @@ class Steps:
     """Inputs (D, P) at both ends of steps, with the control that acted during each.
 
     `before` is the start of the previous step on the same path, or a copy of `start` on a first step.
+    `is_last` (1, P) marks the steps that no other follows.
     """
 
     before: Any
     start: Any
     end: Any
+    is_last: Any
+
+    @property
+    def _arrays(self) -> tuple[Any, ...]:
+        return self.before, self.start, self.end, self.is_last
 
     def __len__(self) -> int:
         return int(self.start.shape[1])
 
     def __getitem__(self, which: Array | slice) -> "Steps":
         # Indexing by an array gives columns that are contiguous, and every later pass runs along rows.
-        chosen = (z[:, which] for z in (self.before, self.start, self.end))
+        chosen = (z[:, which] for z in self._arrays)
         return Steps(*(chosen if isinstance(which, slice) else map(np.ascontiguousarray, chosen)))
 
     def on(self, xp: Any) -> "Steps":
-        return Steps(xp.asarray(self.before), xp.asarray(self.start), xp.asarray(self.end))
+        return Steps(*map(xp.asarray, self._arrays))
 
     @property
     def durations(self) -> Any:
@@ -60,7 +66,7 @@ class Steps:
     def join(cls, many: Sequence["Steps"]) -> "Steps":
         if len(many) == 1:
             return many[0]
-        return cls(*(np.hstack([getattr(s, name) for s in many]) for name in ("before", "start", "end")))
+        return cls(*map(np.hstack, zip(*(steps._arrays for steps in many), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -127,10 +133,9 @@ class Stretch:
             x = flat.take(seen[observation], axis=0).T
             return np.asarray(stack_inputs(times[column[observation]], x, controls.take(step, axis=1)))
 
-        steps = Steps(
-            inputs(previous - 1, starts, previous), inputs(last - 1, starts, last), inputs(last, ends, last)
-        )
-        return steps, count
+        before, start = inputs(previous - 1, starts, previous), inputs(last - 1, starts, last)
+        is_last = ~np.append(follows, False)[None, last + 1]
+        return Steps(before, start, inputs(last, ends, last), is_last), count
 
     def _controls(self, path: Array, column: Array, follows: Array) -> tuple[Array, Array]:
         """The control (d, observations) at the start and end of the step that leads to each observation."""

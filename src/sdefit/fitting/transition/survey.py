@@ -30,6 +30,7 @@ class Survey:
     names: Names
     slowest: float  # the usual step of the stretch with the longest ones
     glitches: list[float]  # their times
+    labels: set[str]  # of the experiments in shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +85,10 @@ def _survey_part(task: _Task) -> list[Survey]:
         times = stretch.run.times
         usual = float(np.median(np.diff(times))) if len(times) > 5 else 0.0
         glitches = times[stretch.glitches[1]].tolist()
-        surveys.append(Survey(steps[taken:], steps[:taken], count, stretch.run.names, usual, glitches))
+        labels = {stretch.run.label} if isinstance(task.part, Shard) else set()
+        surveys.append(
+            Survey(steps[taken:], steps[:taken], count, stretch.run.names, usual, glitches, labels)
+        )
         wanted -= taken
     return [_merged(surveys)] if surveys else []
 
@@ -94,4 +98,5 @@ def _merged(surveys: list[Survey]) -> Survey:
         check_same_system(surveys[0].names, names, "one of the files")
     sample, excerpt = Steps.join([s.sample for s in surveys]), Steps.join([s.excerpt for s in surveys])
     count, slowest = sum(s.count for s in surveys), max(s.slowest for s in surveys)
-    return Survey(sample, excerpt, count, surveys[0].names, slowest, [t for s in surveys for t in s.glitches])
+    glitches, labels = [t for s in surveys for t in s.glitches], {name for s in surveys for name in s.labels}
+    return Survey(sample, excerpt, count, surveys[0].names, slowest, glitches, labels)

@@ -67,6 +67,11 @@ class Weighting:
         return np.asarray(sensor / (sensor + self.noise.diffusion * self.pace.typical))
 
     @cached_property
+    def sensor_ratios(self) -> Array:
+        """Each sensor's noise in a step's row, as a multiple of the noise that lasts."""
+        return np.asarray(self.sensor_shares / (1 - self.sensor_shares) / self.copies)
+
+    @cached_property
     def leak(self) -> float:
         """The share of the carried noise's square that is in a residual's: 1/12, but 1/2 of a sensor's."""
         return float(np.mean((1 - self.sensor_shares) / 12 + self.sensor_shares / 2))
@@ -115,14 +120,14 @@ class Targets:
         return size * self.residuals.trust / self._of_state(self._drift_noise, i)
 
     def changes(self, features: Features, values: Any, block: slice) -> Any:
-        """How the `values` of the features change from each step in `block` to the next.
+        """How the `values` of the features have changed since the step before each in `block`.
 
         A reading's error enters one step with a plus and the next with a minus, so only this change
-        passes it on. A path's first step stands for its two ends, where nothing cancels.
+        passes it on. At a path's ends nothing cancels.
         """
         steps = self.residuals.steps[block]
-        following = features.values(self.instruments[:, block] + steps.start - steps.before)
-        return namespace(values).where(steps.has_previous, following - values, math.sqrt(2) * values)
+        earlier = features.values(self.instruments[:, block] - (steps.start - steps.before))
+        return namespace(values).where(steps.has_previous & ~steps.is_last, values - earlier, values)
 
     def _drift(self, i: int) -> Target:
         weight = self.trust * self.durations / self._of_state(self._drift_noise, i)

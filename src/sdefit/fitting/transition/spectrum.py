@@ -1,0 +1,53 @@
+"""Telling a small diffusion from a large sensor noise, by the spectrum of the residuals along the paths.
+
+The diffusion's part is flat. A sensor's is `R (2 − 2 cos ω)`, which vanishes at low frequencies, so those
+show the diffusion far better than neighbouring steps can.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.fft import dst
+
+from sdefit.arrays import Array
+from sdefit.fitting.transition.steps import Steps
+
+_SHARES = np.geomspace(1e-6, 1, 40)  # of the residuals' mean square, to set out from the best
+_ITERATIONS = 4
+
+
+class Flat(NamedTuple):
+    """For each state, the variance per step of the flat part, and the inverse of its squared error."""
+
+    variance: Array
+    precision: Array
+
+
+def flat_part(steps: Steps, residuals: Array, sensor: Array) -> Flat:
+    """By maximum likelihood, for `residuals` (n, P) in path order. It is zero where `sensor` is."""
+    found = Flat(np.zeros(len(sensor)), np.zeros(len(sensor)))
+    noisy = np.flatnonzero(sensor)
+    if not noisy.size:
+        return found
+    powers, shape = _powers(steps, residuals[noisy])
+    lowest = np.argsort(shape)[:1000]
+    for i, power in zip(noisy, powers / sensor[noisy, None], strict=True):
+        trials = (power.mean() * _SHARES)[:, None] + shape[lowest]
+        flat = power.mean() * _SHARES[np.argmin((np.log(trials) + power[lowest] / trials).sum(1))]
+        for _ in range(_ITERATIONS):  # Fisher's scoring
+            flat = max(np.average(power - shape, weights=(flat + shape) ** -2), 0)
+        by_flat, by_sensor = 1 / (flat + shape), shape / (flat + shape)
+        information = (by_flat @ by_flat - (by_flat @ by_sensor) ** 2 / (by_sensor @ by_sensor)) / 2
+        found.variance[i], found.precision[i] = flat * sensor[i], information / sensor[i] ** 2
+    return found
+
+
+def _powers(steps: Steps, residuals: Array) -> tuple[Array, Array]:
+    """The residuals' squares along each path's sine waves, which are independent, and a sensor's in each."""
+    starts = np.flatnonzero(steps.places == 0)
+    lengths, powers, shapes = np.diff(starts, append=len(steps)), [], []
+    for length in np.unique(lengths).tolist():
+        rows = starts[lengths == length, None] + np.arange(length)
+        powers.append(dst(residuals[:, rows], type=1, norm="ortho").reshape(len(residuals), -1) ** 2)
+        shapes.append(np.tile(2 - 2 * np.cos(np.pi * np.arange(1, length + 1) / (length + 1)), len(rows)))
+    return np.hstack(powers), np.concatenate(shapes)

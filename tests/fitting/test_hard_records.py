@@ -1,0 +1,78 @@
+"""Records on which a plain regression fails: coarse, short, fast, or read by noisy sensors."""
+
+import numpy as np
+import pytest
+from records import fine_paths, ou_record, relative_error
+
+import sdefit
+from sdefit import Experiment, Sampled
+from sdefit.fitting.transition.spectrum import flat_part
+from sdefit.fitting.transition.steps import Stretch
+
+
+def read_with(noise, states, seed=0):
+    return states + np.random.default_rng([seed, 7]).normal(0, noise, states.shape)
+
+
+def duffing(t, x, u):
+    return np.column_stack([x[:, 1], x[:, 0] - x[:, 0] ** 3 - 0.4 * x[:, 1]])
+
+
+def duffing_paths(dt, count, steps):
+    times, start = dt * np.arange(steps), np.random.default_rng(0).normal(size=(count, 2))
+    return times, fine_paths(duffing, lambda t, x, u: np.array([0.1, 0.5]), start, times, substeps=20)
+
+
+def test_a_nonlinear_drift_from_coarse_steps():
+    times, paths = duffing_paths(0.4, 2000, 25)
+    model, x = sdefit.fit(Experiment.from_paths(times, paths)), paths[:, 5]
+    assert relative_error(model.drift(1.0, x), duffing(0, x, 0)) < 0.02
+    assert relative_error(model.diffusion(1.0, x), np.diag([0.01, 0.25])) < 0.05
+
+
+def test_a_fast_nonlinear_system_with_noisy_sensors():
+    times, paths = duffing_paths(0.1, 600, 100)
+    model, x = sdefit.fit(Experiment.from_paths(times, read_with(0.1, paths))), paths[:, 20]
+    assert relative_error(model.drift(1.0, x), duffing(0, x, 0)) < 0.03
+    assert relative_error(model.diffusion(1.0, x), np.diag([0.01, 0.25])) < 0.08
+    assert model.sensor_noise == pytest.approx([0.1, 0.1], rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::sdefit.ExtrapolationWarning")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("noise", "tolerance"), [(0, 1e-3), (0.003, 0.05), (0.01, 0.1)])
+def test_one_growth_curve(noise, tolerance, seed):
+    times = np.linspace(0, 10, 80)
+    curve = 1 / (1 + 19 * np.exp(-times))
+    model = sdefit.fit(Experiment.from_paths(times, read_with(noise, curve, seed)))
+    x = np.linspace(0.1, 0.9, 9)[:, None]
+    assert relative_error(model.drift(5.0, x), x * (1 - x)) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_step_responses_with_no_noise_but_the_sensors(seed):
+    times, u = 0.05 * np.arange(601), np.repeat([1.0, -1, 2, 0, 1.5, -0.5], 100)
+    readings = read_with(0.03, ou_record(600, 0.05, sigma=0, forcing=u), seed)
+    model = sdefit.fit(Experiment.from_paths(times, readings, control=Sampled(times, u)))
+    x = np.linspace(-0.5, 1.5, 9)[:, None]
+    assert relative_error(model.drift(9.0, x, x[::-1]), x[::-1] - x) < 0.03
+    assert model.diffusion(9.0, x, x).max() < 0.02 * 2 * 0.03**2 / 0.05
+    assert model.sensor_noise == pytest.approx([0.03], rel=0.12)
+
+
+def test_the_spectrum_finds_a_small_diffusion_and_knows_its_error():
+    def measure(seed):
+        walk = np.random.default_rng(seed).normal(0, 0.1, (4, 500, 1)).cumsum(1)
+        steps, _ = Stretch(Experiment.from_paths(np.arange(500), read_with(1, walk, seed)), False).steps()
+        return np.ravel(flat_part(steps, (steps.end - steps.start)[1:], np.ones(1)))
+
+    variances, precisions = np.transpose([measure(seed) for seed in range(60)])
+    assert variances.mean() == pytest.approx(0.01, rel=0.06)
+    assert variances.std() == pytest.approx(precisions.mean() ** -0.5, rel=0.25)
+
+
+def test_rare_jumps_do_not_pass_for_a_varying_diffusion():
+    rng = np.random.default_rng(0)
+    kicks = rng.normal(0, 10, (100, 300)) * (rng.random((100, 300)) < 0.01)
+    states = ou_record(300, 0.05, paths=100, forcing=kicks)
+    assert sdefit.fit(Experiment.from_paths(0.05 * np.arange(301), states)).record.diffusion == "constant"
