@@ -1,3 +1,4 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import casadi
@@ -96,3 +97,10 @@ def test_a_model_with_no_control():
 def test_one_state_with_no_control_has_its_pole():
     decay = sdefit.SDE(lambda t, x, u: -2 * x, lambda t, x, u: [[1.0]])
     assert_allclose(linearize(decay, [1.0]).system.poles(), [-2])
+
+
+def test_a_copy_of_a_running_environment_goes_on_alike():
+    env = SDEEnv(OU, [0.0], [0, 0.5, 1], bounds=(-2, 2), loss=lambda x: x[:, 0])
+    env.reset(seed=0)
+    env.step([1.0])
+    assert_allclose(deepcopy(env).step([0.5])[0], env.step([0.5])[0])

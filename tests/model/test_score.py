@@ -120,3 +120,12 @@ def test_bad_runs_are_named():
     model.names = sdefit.Names("t", ("a", "b"), ("u",))
     with pytest.raises(ValueError, match=r"runs\[0\] has states"):
         model.score(replace(paths(3, n=2), names=sdefit.Names("t", ("b", "a"), ("u",))))
+
+
+@pytest.mark.parametrize("count", [10, 400])
+def test_a_constant_state_does_not_flatter_the_coverage(count):
+    def system(variance):
+        return sdefit.SDE(lambda t, x, u: -x * [1, 0], lambda t, x, u: np.diag([variance, 0]))
+
+    run = system(1).simulate([0, 3], np.arange(200 * 10 // count + 20), n_paths=count, rng=0)
+    assert system(0.25).score(run, rng=0).coverage == pytest.approx(0.59, abs=0.04)  # P(|Z| < 1.645 / 2)

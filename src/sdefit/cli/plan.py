@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from cyclopts import Parameter
 
-from sdefit.arrays import Array, as_floats
+from sdefit.arrays import Array, as_floats, spaced
 from sdefit.cli.arguments import (
     NO_LAYOUT,
     Bounds,
@@ -128,8 +128,7 @@ def _goal(target: str, scale: str | None, model: LearnedSDE) -> tuple[Array, Arr
 
 def _show(best: planning.Plan, model: LearnedSDE) -> None:
     names, forecast = model.names, best.assessment.forecast
-    printed = np.linspace(0, len(best.control.times) - 1, _PRINTED_TIMES).astype(int)
-    times = np.unique(best.control.times[printed])
+    times = best.control.times[spaced(len(best.control.times), _PRINTED_TIMES)]
     states = forecast.states[:, np.searchsorted(forecast.times, times)].swapaxes(0, 1)
     rows = [[names.time, *names.control, *(f"{name} (mean ± std)" for name in names.state)]]
     for t, u, x in zip(times, best.control(times), states, strict=True):

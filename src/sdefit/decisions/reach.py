@@ -7,7 +7,7 @@ from sdefit.arrays import Array, as_floats
 from sdefit.data.experiment import Experiment
 from sdefit.kernels.parallel import block_slices
 from sdefit.kernels.radial import exponents
-from sdefit.model.learned import LearnedSDE, visited_inputs
+from sdefit.model.learned import LearnedSDE, leaving, visited_inputs
 from sdefit.model.sde import SDE
 
 _LEAST_GAP = 0.5  # standard deviations: a hole in the data that is narrower than this does no harm
@@ -52,7 +52,7 @@ def beyond_data(model: SDE, forecast: Experiment) -> list[str]:
     findings = model.outside_data(forecast)
     if not isinstance(model, LearnedSDE):
         return findings
-    if any(not finding.startswith(f"{model.names.time} leaves") for finding in findings):
+    if any(not finding.startswith(leaving(model.names.time)) for finding in findings):
         return findings
     used = np.asarray(model.drift_field.inputs.any(0) | model.diffusion_field.inputs.any(0))
     if not used.any():

@@ -192,8 +192,7 @@ class LearnedSDE(SDE):
         digits = 4 + np.log10(1 + np.abs(self.domain.mean) / self.domain.scale).astype(int)
         share = ((z < low[:, None] - slack) | (z > high[:, None] + slack)).mean(2).max(0)
         return [
-            f"{name} leaves the range of the training data "
-            f"({low[i]:.{digits[i]}g} to {high[i]:.{digits[i]}g})"
+            f"{leaving(name)} ({low[i]:.{digits[i]}g} to {high[i]:.{digits[i]}g})"
             + (f", {self._beyond_the_times}" if i == TIME else f" on {share[i]:.0%} of the paths")
             for i, name in enumerate(self.names.inputs)
             if share[i] > 0.05
@@ -206,6 +205,11 @@ class LearnedSDE(SDE):
         if self.drift_field.inputs[:, TIME].any() or self.diffusion_field.inputs[:, TIME].any():
             return "so the model's periodic forcing is assumed to go on"
         return "which is harmless if the system stays the same, since the model does not depend on time"
+
+
+def leaving(name: str) -> str:
+    """How a finding of `outside_data` about this input begins."""
+    return f"{name} leaves the range of the training data"
 
 
 def visited_inputs(run: Experiment) -> Array:

@@ -176,7 +176,7 @@ def _score_paths(
         {name: _mean(squares[seen[:, i], i]) ** 0.5 for i, name in enumerate(names)}
         for squares in ((observed - drawn.mean(0)) ** 2, drawn.var(0, ddof=1))
     )
-    return Score(label, *distances, _mean(_inside(observed, drawn)[seen]), errors, floors, notes)
+    return Score(label, *distances, _mean(_inside(observed, drawn)), errors, floors, notes)
 
 
 def after_start(states: Array, *, complete: bool = False) -> Array:
@@ -201,14 +201,17 @@ def _distances(clouds: list[_Cloud]) -> tuple[float, float]:
 
 
 def _cloud_coverage(clouds: list[_Cloud]) -> float:
-    return _mean([_inside(cloud.observed, cloud.forecast).mean() for cloud in clouds])
+    return _mean([_mean(_inside(cloud.observed, cloud.forecast)) for cloud in clouds])
 
 
 def _inside(observed: Array, forecast: Array) -> Array:
+    """1 or 0 for each observation; NaN if it is missing, or of a state that is rightly held constant."""
     # Weibull's plotting positions make the coverage exact for any number of forecasts.
     low, high = np.quantile(forecast, [0.05, 0.95], axis=0, method="weibull")
     rounding = 1e-9 * np.abs(observed)
-    return np.asarray((observed >= low - rounding) & (observed <= high + rounding))
+    inside = (observed >= low - rounding) & (observed <= high + rounding)
+    certain = inside & (high - low <= rounding)
+    return np.where(np.isnan(observed) | (certain & ~certain.all()), np.nan, inside)
 
 
 def _mean(values: Sequence[float] | Array) -> float:

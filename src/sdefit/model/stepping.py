@@ -111,7 +111,7 @@ class Stepper:
     """Carries the paths `x` (n, P) forward, with steps that adapt unless `step` is given."""
 
     def __init__(self, batch: Batch, xp: Any, step: float | None, span: float) -> None:
-        self.scheme, self.control, self.xp = Scheme(batch.model), batch.control, xp
+        self.scheme, self.control = Scheme(batch.model), batch.control
         self.rng = np.random.Generator(np.random.SFC64(batch.seed))
         self.start = self.x = xp.asarray(np.ascontiguousarray(batch.start.T))
         self.adaptive, self.span = step is None, span
@@ -119,6 +119,10 @@ class Stepper:
         self.step = self.longest
         self.recent_move = np.zeros(self.x.shape[0])
         self.held: Any = None
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.x)
 
     def through(self, stops: Array) -> Iterator[float]:
         """Move to each of `stops` after the first, and yield it."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from sdefit.arrays import Array
 from sdefit.kernels.domain import TIME
-from sdefit.model.learned import LearnedSDE
+from sdefit.model.learned import LearnedSDE, leaving
 from sdefit.model.score import Score, after_start
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import LEVELS, Basis, Finding, Level
@@ -130,7 +130,7 @@ def _extrapolation(model: LearnedSDE, score: Score) -> Finding:
         note
         for row in score.experiments
         for note in row.notes
-        if not (timeless and note.startswith(f"{row.label}: {model.names.time} leaves"))
+        if not (timeless and note.startswith(f"{row.label}: {leaving(model.names.time)}"))
     ]
     if not notes:
         return Finding("extrapolation", "good", "The forecasts stay within the range of the training data.")
