@@ -76,3 +76,59 @@ def test_rare_jumps_do_not_pass_for_a_varying_diffusion():
     kicks = rng.normal(0, 10, (100, 300)) * (rng.random((100, 300)) < 0.01)
     states = ou_record(300, 0.05, paths=100, forcing=kicks)
     assert sdefit.fit(Experiment.from_paths(0.05 * np.arange(301), states)).record.diffusion == "constant"
+
+
+def relaxing(times, count, seed=0):
+    """Exact paths of dX = −X dt + dW, from its stationary law."""
+    rng = np.random.default_rng(seed)
+    paths = rng.normal(0, 0.5**0.5, (count, len(times), 1))
+    for k, decay in enumerate(np.exp(-np.diff(times))):
+        paths[:, k + 1] = decay * paths[:, k] + (1 - decay**2) ** 0.5 * paths[:, k + 1]
+    return paths
+
+
+def assert_relaxes(times, readings, tolerance=0.06):
+    model, x = sdefit.fit(Experiment.from_paths(times, readings)), np.linspace(-1.2, 1.2, 9)[:, None]
+    assert relative_error(model.drift(1.0, x), -x) < tolerance
+    assert relative_error(model.diffusion(1.0, x), np.ones((9, 1, 1))) < tolerance
+
+
+def test_sensors_whose_errors_are_correlated():
+    times = 0.05 * np.arange(1000)
+    paths = np.concatenate([relaxing(times, 100, seed) for seed in (0, 1)], axis=2)
+    errors = read_with(0.2, np.zeros_like(paths)) @ [[1, 0.8], [0, 0.6]]
+    model = sdefit.fit(Experiment.from_paths(times, paths + errors))
+    assert model.diffusion(1.0, [0.0, 0.0]) == pytest.approx(np.eye(2), abs=0.05)
+
+
+def test_a_sensor_whose_error_grows_with_the_reading():
+    times = 0.05 * np.arange(1000)
+    paths = relaxing(times, 200)
+    assert_relaxes(times, paths * read_with(0.3, np.ones_like(paths)))
+
+
+def test_paths_that_were_read_by_different_sensors():
+    times = 0.05 * np.arange(1000)
+    assert_relaxes(times, read_with(np.repeat([0.05, 0.4], 50)[:, None, None], relaxing(times, 100)))
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_readings_that_come_in_bursts(noise):
+    times = np.cumsum(np.tile([0.001] * 9 + [0.2], 300))
+    assert_relaxes(times, read_with(noise, relaxing(times, 100)))
+
+
+def test_fast_readings_that_are_mostly_noise():
+    times = 0.01 * np.arange(3000)
+    assert_relaxes(times, read_with(0.5, relaxing(times, 200)), 0.08)
+
+
+def test_uneven_steps_that_reach_past_the_relaxation_time():
+    times = np.cumsum(np.random.default_rng(3).exponential(1.0, 200))
+    assert_relaxes(times, relaxing(times, 200))
+
+
+def test_sensor_noise_needs_three_readings():
+    times = np.array([0, 0.1])
+    with pytest.raises(ValueError, match="paths of three or more"):
+        sdefit.fit(Experiment.from_paths(times, relaxing(times, 100)), sensor_noise=0.2)

@@ -1,6 +1,7 @@
 """What the kinds of rows share."""
 
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ def extremes_first(z: Array) -> Array:
     return np.hstack([z[:, z.argmin(1)], z[:, z.argmax(1)], z])
 
 
-def series_weight(pilot: LearnedSDE, step: float) -> float:
+def series_weight(pilot: LearnedSDE, step: Any) -> Any:
     """One where a series in the drift's mean slope holds over `step`, fading to zero where it does not."""
     slope = pilot.drift_field.slope[:, pilot.domain.states]
-    return float(1 / (1 + (np.abs(np.linalg.eigvals(slope)).max() * step / 2) ** 4))
+    square = (float(np.abs(np.linalg.eigvals(slope)).max()) / 2 * step) ** 2
+    return 1 / (1 + square * square)

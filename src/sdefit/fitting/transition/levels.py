@@ -20,8 +20,8 @@ def with_spectrum(
         return systems
     some = Residuals(excerpt[:: 1 + len(excerpt) // _STEPS], weighting.pilot, weighting.pace)
     step = np.average(some.steps.durations, weights=some.trust)
-    carried = np.average(some.carried**2, axis=1, weights=some.trust)
-    levels = (flat.variance - weighting.leak * carried) / step
+    leaked = np.average(weighting.leak(some.steps.durations) * some.carried**2, axis=1, weights=some.trust)
+    levels = (flat.variance - leaked) / step
     counted = len(excerpt) / (2 * weighting.levels**2)
     precisions = np.maximum(flat.precision * step**2 - counted, 0) / weighting.copies
     means = np.average(layout.diffusion_features.values(some.expected_middle), axis=1, weights=some.trust)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sdefit.arrays import Array, namespace
 from sdefit.fitting.rows import series_weight
+from sdefit.fitting.transition.loops import Loop
 from sdefit.fitting.transition.steps import Pace, Steps
 from sdefit.kernels.domain import TIME, stack_inputs
 from sdefit.model.learned import LearnedSDE
@@ -21,7 +22,15 @@ class Residuals:
 
     @cached_property
     def trust(self) -> Any:
-        return self.pace.trust(self.steps.durations)
+        """A weight that fades on gaps, and on the longer steps if the drift is fast for them."""
+        xp, usual = namespace(self._reach), series_weight(self.pilot, self.pace.typical)
+        share = xp.where(self._reach < usual, self._reach / usual, 1.0)
+        return self.pace.trust(self.steps.durations) * share * share * share
+
+    @cached_property
+    def follows(self) -> Any:
+        """Whether a step comes directly after another one, and not after a gap."""
+        return self.steps.has_previous & (self._before[0] < self.pace.gap)
 
     @cached_property
     def drift_at_start(self) -> Any:
@@ -32,8 +41,8 @@ class Residuals:
         return self.pilot.drift_field(self.steps.end)
 
     @cached_property
-    def _reach(self) -> float:
-        return series_weight(self.pilot, self.pace.typical)
+    def _reach(self) -> Any:
+        return series_weight(self.pilot, self.steps.durations)
 
     @cached_property
     def expected_middle(self) -> Any:
@@ -83,17 +92,28 @@ class Residuals:
 
     @cached_property
     def previous(self) -> Any:
-        """The previous step's error by the trapezoid rule; zero on a path's first step."""
-        duration, drift = self._before
-        return self.surprise - duration * (self.drift_at_start - drift) / 2
+        """The previous step's error, scaled so that a reading's error in it cancels that in `current`."""
+        steps, domain, xp = self.steps, self.pilot.domain, namespace(self.surprise)
+        before, start, end = (z[domain.controls, :] for z in (steps.before, steps.start, steps.end))
+        u = xp.where(start == end, before, start)  # a held control changes only after the reading
+        drift = self.pilot.drift_field(stack_inputs(steps.start[TIME, :], steps.start[domain.states, :], u))
+        return xp.where(self.follows, self.surprise - steps.durations * (drift - self._before[1]) / 2, 0.0)
 
-    def middle_from_before(self, noisy: Array, control_response: Array) -> Any:
-        """As `expected_middle`, but free of the noise in the latest readings of the `noisy` states."""
+    def middle_from_opening(self, loop: Loop) -> Any:
+        """As `expected_middle`, but free of the control's answers to the step's own noise."""
+        steps, domain, half = self.steps, self.pilot.domain, self.steps.durations / 2
+        u = loop.before_step(steps.start[domain.controls, :], steps.opening)
+        z = stack_inputs(steps.start[TIME, :], steps.start[domain.states, :], u)
+        return self._moved(z, half, self._reach * half * self.pilot.drift_field(z))
+
+    def middle_from_before(self, loop: Loop, noisy: Array) -> Any:
+        """The same, and also free of the errors in the latest readings of the `noisy` states."""
         steps, domain, (duration, drift) = self.steps, self.pilot.domain, self._before
         xp, half = namespace(drift), steps.durations / 2
-        earlier = steps.before[domain.states, :] + self._reach * duration * drift
+        earlier = steps.before[domain.states, :] + series_weight(self.pilot, duration) * duration * drift
         x = xp.where(xp.asarray(noisy[:, None]), earlier, steps.start[domain.states, :])
-        u = steps.start[domain.controls, :] - xp.asarray(control_response) @ self.surprise
+        u = loop.before_step(steps.start[domain.controls, :], steps.opening)
+        u = loop.before_readings(noisy, u, steps.before[domain.controls, :], self.surprise)
         return stack_inputs(steps.start[TIME, :] + half, x + self._reach * half * drift, u)
 
     def _moved(self, z: Any, time: Any, move: Any) -> Any:

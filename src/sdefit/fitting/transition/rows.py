@@ -16,6 +16,7 @@ from sdefit.fitting.settings import Settings
 from sdefit.fitting.transition.accumulate import Accumulator, Sums
 from sdefit.fitting.transition.free_runs import FreeRuns
 from sdefit.fitting.transition.levels import with_spectrum
+from sdefit.fitting.transition.loops import Loop, rough_controls
 from sdefit.fitting.transition.memory import contradicts_a_sensor
 from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.periods import find_frequencies
@@ -51,17 +52,30 @@ class TransitionRows:
         self.names, self.count, n = found.names, found.count, len(found.names.state)
         self.streamed_experiments = len(found.labels)
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
-        self._stride = 1
+        self._stride, self._sensor_is_known = 1, self._pinned_sensor is not None
         if self._pinned_sensor is None or self._pinned_sensor.any():
             variances = found.sample.start[1 : 1 + n].var(1)
             self._stride, sensor = choose_stride(found.excerpt, found.count, n, variances)
+        if (
+            self._pinned_sensor is not None
+            and self._pinned_sensor.any()
+            and not found.sample.has_previous.any()
+        ):
+            raise ValueError(
+                "sensor noise cannot be told from the dynamics in paths of two readings; "
+                "give paths of three or more, or pass sensor_noise=0"
+            )
+        rough = rough_controls(found.excerpt)
         if self._stride > 1:
             self._pinned_sensor = sensor if self._pinned_sensor is None else self._pinned_sensor
             found = survey(self._parts, executor, self._stride)
         self._sample, self._excerpt = found.sample, found.excerpt
-        self._is_whole = len(found.sample) == found.count
+        self._is_whole, self._is_short = len(found.sample) == found.count, len(found.excerpt) == found.count
         self._glance = self._sample[:_GLANCE_STEPS]
-        self._pace = Pace.of(self._glance, found.slowest)
+        self._pace = Pace.of(self._glance, n, found.slowest)
+        self._loop = Loop.of(self._glance, n, rough)
+        # A reading's error cancels only between steps of equal weight.
+        self._unbroken = self._excerpt[np.flatnonzero(self._pace.trust(self._excerpt.durations) > 0.9)]
         self._doubted = False  # whether some round has shown signs of a hidden state
         self._last_noise: dict[Hashable, StepNoise] = {}
         trust = self._pace.trust(self._glance.durations)
@@ -94,14 +108,16 @@ class TransitionRows:
             work = layout.drift_features.size * 200 + max(len(o.columns) for o in layout.outputs) ** 2
             steps = steps[: max(_SAMPLE_WORK // work, _GLANCE_STEPS)]
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
-        copies, known = min(self._stride, INTERLEAVED), self._pinned_sensor is not None
-        job = Accumulator(layout, Weighting(pilot, noise, self._pace, copies, known), self._device)
+        copies, known = min(self._stride, INTERLEAVED), self._sensor_is_known
+        job = Accumulator(
+            layout, Weighting(pilot, noise, self._pace, self._loop, copies, known), self._device
+        )
         if effort is Effort.ALL and not self._is_whole:
             sums = self._over_all(job)
         else:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)
             sums = sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), Sums.none())
-        return with_spectrum(job.equations(sums), layout, job.weighting, self._excerpt)
+        return with_spectrum(job.equations(sums), layout, job.weighting, self._unbroken)
 
     def _over_all(self, job: Accumulator) -> Sums:
         total, work = Sums.none(), partial(_accumulate, job, self._stride)
@@ -141,9 +157,9 @@ class TransitionRows:
         return self._doubted and bool((effect * self._pace.typical < 0.3 * noise.diffusion).all())
 
     def free_runs_if_in_doubt(self, model: LearnedSDE) -> FreeRuns | None:
-        """Stretches to forecast, if the residuals suggest a hidden state, or did before the last terms."""
+        """Stretches to forecast, if the residuals suggest a hidden state, or terms may have absorbed one."""
         persists = self.errors_persist(model)
-        if not (persists or (self._doubted and self.count == len(self._excerpt))):
+        if not (persists or (self._is_short and (self._doubted or model.drift_field.inputs[:, TIME].any()))):
             return None
         trusted = self._pace.trust(self._excerpt.durations) > 0.5
         return FreeRuns.along(self._excerpt, trusted, bar=0.6 if persists else 1.25)
@@ -152,7 +168,7 @@ class TransitionRows:
         most = max(_NOISE_WORK // pilot.drift_field.features.size, _FEWEST_FOR_NOISE)
         case = pilot.drift_field, min(len(steps), most), self._pinned_sensor is None
         if case not in self._last_noise:  # a round that learns the diffusion leaves it as it was
-            at_random, in_order = (Residuals(s[:most], pilot, self._pace) for s in (steps, self._excerpt))
+            at_random, in_order = (Residuals(s[:most], pilot, self._pace) for s in (steps, self._unbroken))
             self._last_noise = {case: StepNoise.measure(at_random, in_order, self._pinned_sensor)}
         return self._last_noise[case]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import dst
+from scipy.optimize import nnls
 
 from sdefit.arrays import Array
 from sdefit.fitting.transition.steps import Steps
@@ -30,13 +31,15 @@ def flat_part(steps: Steps, residuals: Array, sensor: Array) -> Flat:
     if not noisy.size:
         return found
     powers, shape = _powers(steps, residuals[noisy])
-    lowest = np.argsort(shape)[:1000]
+    lowest, parts = np.argsort(shape)[:1000], np.column_stack([np.ones(len(shape)), shape])
     for i, power in zip(noisy, powers / sensor[noisy, None], strict=True):
-        trials = (power.mean() * _SHARES)[:, None] + shape[lowest]
+        # These paths' sensors may differ from the average one, so their level is fitted too.
+        level = power.mean() / shape.mean()
+        trials = (power.mean() * _SHARES)[:, None] + level * shape[lowest]
         flat = power.mean() * _SHARES[np.argmin((np.log(trials) + power[lowest] / trials).sum(1))]
         for _ in range(_ITERATIONS):  # Fisher's scoring
-            flat = max(np.average(power - shape, weights=(flat + shape) ** -2), 0)
-        by_flat, by_sensor = 1 / (flat + shape), shape / (flat + shape)
+            flat, level = nnls(parts / (expected := flat + level * shape)[:, None], power / expected)[0]
+        by_flat, by_sensor = parts.T / (flat + level * shape)
         information = (by_flat @ by_flat - (by_flat @ by_sensor) ** 2 / (by_sensor @ by_sensor)) / 2
         found.variance[i], found.precision[i] = flat * sensor[i], information / sensor[i] ** 2
     return found

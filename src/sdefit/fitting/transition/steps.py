@@ -17,6 +17,7 @@ from sdefit.kernels.parallel import check_can_read_files, slices
 
 PART_ROWS = 1 << 17
 INTERLEAVED = 8
+_PAUSES = 0.01  # the share of long steps from which they are a plan, and no accident
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,17 +25,18 @@ class Steps:
     """Inputs (D, P) at both ends of steps, with the control that acted during each.
 
     `before` is the start of the previous step on the same path, or a copy of `start` on a first step.
-    `is_last` (1, P) marks the steps that no other follows.
+    `opening` (d, P) is the control as the step began. `is_last` (1, P) marks the steps that no other follows.
     """
 
     before: Any
     start: Any
     end: Any
+    opening: Any
     is_last: Any
 
     @property
     def _arrays(self) -> tuple[Any, ...]:
-        return self.before, self.start, self.end, self.is_last
+        return self.before, self.start, self.end, self.opening, self.is_last
 
     def __len__(self) -> int:
         return int(self.start.shape[1])
@@ -77,10 +79,20 @@ class Pace:
     gap: float
 
     @classmethod
-    def of(cls, steps: Steps, slowest: float) -> "Pace":
+    def of(cls, steps: Steps, n_states: int, slowest: float) -> "Pace":
         """`slowest` is the usual step of the experiment that was sampled least often."""
         typical, long = np.quantile(steps.durations, [0.5, 0.8]).tolist()
-        return cls(typical, 4 * max(long, slowest))
+        gap = 4 * max(long, slowest)
+        pauses, states = steps[np.flatnonzero(steps.durations > gap)], slice(1, 1 + n_states)
+        # Between bursts of readings, the pauses hold most of what there is to learn about the drift.
+        if (
+            len(pauses) > max(_PAUSES * len(steps), 30)
+            and pauses.durations.sum() > 0.8 * steps.durations.sum()
+        ):
+            moves = np.mean((pauses.end - pauses.start)[states] ** 2, axis=1)
+            if (moves <= 0.6 * steps.start[states].var(1)).all():
+                gap = 4 * float(np.median(pauses.durations))
+        return cls(typical, gap)
 
     def trust(self, durations: Any) -> Any:
         """A weight that fades on gaps, where the time rule fails."""
@@ -124,9 +136,8 @@ class Stretch:
         last = np.flatnonzero(follows & (column > self.continues))
         count = len(last)
         last = last[pick(count)] if pick else last
-        starts, ends = (
-            self._controls(path, column, follows) if count else (np.empty((self.run.n_controls, 0)),) * 2
-        )
+        nothing = (np.empty((self.run.n_controls, 0)),) * 3
+        starts, ends, openings = self._controls(path, column, follows) if count else nothing
         previous = last - follows[last - 1]
 
         def inputs(observation: Array, controls: Array, step: Array) -> Array:
@@ -135,13 +146,13 @@ class Stretch:
 
         before, start = inputs(previous - 1, starts, previous), inputs(last - 1, starts, last)
         is_last = ~np.append(follows, False)[None, last + 1]
-        return Steps(before, start, inputs(last, ends, last), is_last), count
+        return Steps(before, start, inputs(last, ends, last), openings.take(last, axis=1), is_last), count
 
-    def _controls(self, path: Array, column: Array, follows: Array) -> tuple[Array, Array]:
-        """The control (d, observations) at the start and end of the step that leads to each observation."""
+    def _controls(self, path: Array, column: Array, follows: Array) -> tuple[Array, ...]:
+        """The control (d, observations) at the start, end and opening of the step to each observation."""
         control, times = self.run.control, self.run.times
         if not self.run.n_controls:
-            return (np.empty((0, len(path))),) * 2
+            return (np.empty((0, len(path))),) * 3
         record = path * len(times) if control.n_paths or not isinstance(control, OpenLoop) else 0
         here = record + column
         there = np.where(follows, np.roll(here, 1), here)
@@ -169,9 +180,12 @@ class Stretch:
                     times[column[gaps]] - times[column[gaps - 1]],
                 )
                 held[gaps] = (areas[here[gaps]] - areas[there[gaps]]) / spans[:, None]
-            return held.T, held.T
+            # One record that steers several paths cannot be answering to any of them.
+            if not (isinstance(control, Sampled) and (control.n_paths or 1) == len(self.run.states)):
+                return held.T, held.T, held.T
+            return held.T, held.T, control.series(times).reshape(-1, means.shape[2]).take(there, axis=0).T
         values = values.reshape(-1, values.shape[2])
-        return values[there].T, values[here].T
+        return (first := values[there].T), values[here].T, first
 
 
 Part: TypeAlias = Shard | list[Stretch]

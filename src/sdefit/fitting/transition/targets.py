@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sdefit.arrays import Array, namespace
+from sdefit.fitting.transition.loops import Loop
 from sdefit.fitting.transition.noise import StepNoise
 from sdefit.fitting.transition.residuals import Residuals
 from sdefit.fitting.transition.steps import Pace, Steps
@@ -36,6 +37,7 @@ class Weighting:
     pilot: LearnedSDE
     noise: StepNoise
     pace: Pace
+    loop: Loop
     copies: int
     sensor_is_known: bool
 
@@ -71,10 +73,11 @@ class Weighting:
         """Each sensor's noise in a step's row, as a multiple of the noise that lasts."""
         return np.asarray(self.sensor_shares / (1 - self.sensor_shares) / self.copies)
 
-    @cached_property
-    def leak(self) -> float:
+    def leak(self, durations: Any) -> Any:
         """The share of the carried noise's square that is in a residual's: 1/12, but 1/2 of a sensor's."""
-        return float(np.mean((1 - self.sensor_shares) / 12 + self.sensor_shares / 2))
+        pairs = zip(self.noise.sensor.tolist(), self.noise.diffusion.tolist(), strict=True)
+        shares = sum(2 * sensor / (2 * sensor + rate * durations) for sensor, rate in pairs if sensor)
+        return 1 / 12 + (1 / 2 - 1 / 12) * shares / len(self.noise.sensor)
 
     def precision(self, entry: Entry, scatter: float) -> float:
         """What turns the relative weights of an entry's rows into unit noise."""
@@ -102,11 +105,11 @@ class Targets:
         self.durations, self.trust = steps.durations, residuals.trust
         self.instruments = residuals.expected_middle
         if self.noise.sensor.any():
-            self.instruments = residuals.middle_from_before(
-                self.noise.sensor > 0, self.noise.control_response
-            )
+            self.instruments = residuals.middle_from_before(weighting.loop, self.noise.sensor > 0)
             # A first step has no earlier state to serve as its instrument.
-            self.trust = self.trust * namespace(self.trust).astype(steps.has_previous, self.trust.dtype)
+            self.trust = self.trust * namespace(self.trust).astype(residuals.follows, self.trust.dtype)
+        elif weighting.loop.acts_within_steps.any():
+            self.instruments = residuals.middle_from_opening(weighting.loop)
 
     def of(self, entry: Entry) -> Target:
         return self._drift(*entry) if len(entry) == 1 else self._diffusion(*entry)
@@ -117,7 +120,7 @@ class Targets:
         if len(entry) > 1 or not self.noise.sensor[i]:
             return None
         size = math.sqrt(self.noise.sensor[i] * self.weighting.precision(entry, 0))
-        return size * self.residuals.trust / self._of_state(self._drift_noise, i)
+        return size * self._sensors[i, :] ** 0.5 * self.residuals.trust / self._of_state(self._drift_noise, i)
 
     def changes(self, features: Features, values: Any, block: slice) -> Any:
         """How the `values` of the features have changed since the step before each in `block`.
@@ -127,7 +130,8 @@ class Targets:
         """
         steps = self.residuals.steps[block]
         earlier = features.values(self.instruments[:, block] - (steps.start - steps.before))
-        return namespace(values).where(steps.has_previous & ~steps.is_last, values - earlier, values)
+        inside = self.residuals.follows[block] & ~steps.is_last
+        return namespace(values).where(inside, values - earlier, values)
 
     def _drift(self, i: int) -> Target:
         weight = self.trust * self.durations / self._of_state(self._drift_noise, i)
@@ -141,12 +145,13 @@ class Targets:
     def _product(self, i: int, j: int) -> Any:
         """The product of two states' residuals, less what the drift and the sensors add to it."""
         residual, carried = self.residuals.current, self.residuals.carried
-        product = residual[i, :] * residual[j, :] - self.weighting.leak * carried[i, :] * carried[j, :]
-        if i != j or not self.noise.sensor[i]:
+        product = residual[i, :] * residual[j, :] - self._leak * carried[i, :] * carried[j, :]
+        if not (self.noise.sensor[i] and self.noise.sensor[j]):
             return product
-        if self.weighting.sensor_is_known:
+        if i == j and self.weighting.sensor_is_known:
             return product - 2 * float(self.noise.sensor[i])
-        return product + 2 * residual[i, :] * self.residuals.previous[i, :]
+        previous = self.residuals.previous
+        return product + residual[i, :] * previous[j, :] + residual[j, :] * previous[i, :]
 
     def _of_state(self, noise: Any, i: int) -> Any:
         return namespace(noise).mean(noise, axis=0) if self.weighting.shared else noise[i, :]
@@ -157,6 +162,14 @@ class Targets:
         return self._relative(_DRIFT_FLOOR / (1 - self.weighting.sensor_shares))
 
     @cached_property
+    def _leak(self) -> Any:
+        return self.weighting.leak(self.durations)
+
+    @cached_property
+    def _sensors(self) -> Any:
+        return self.noise.profile.on(self.residuals)
+
+    @cached_property
     def _spreads(self) -> Any:
         """Each state's squared residual, as a multiple of its level."""
         noise, levels, xp = self.noise, self.weighting.levels, namespace(self.durations)
@@ -164,7 +177,7 @@ class Targets:
         spreads = 1 + xp.asarray((noise.diffusion / levels)[:, None]) * (local - 1)
         if not noise.sensor.any():
             return spreads
-        brevity = 1 / self.durations - 1 / self.weighting.pace.typical
+        brevity = self._sensors / self.durations - 1 / self.weighting.pace.typical
         return spreads + xp.asarray((2 * noise.sensor / levels)[:, None]) * brevity
 
     def _relative(self, floors: Array) -> Any:
@@ -175,9 +188,11 @@ class Targets:
 
     @cached_property
     def _drift_at_instruments(self) -> Any:
-        if self.noise.sensor.any():
-            return self.pilot.drift_field(self.instruments)
-        return self.residuals.drift_at_middle
+        return self.residuals.drift_at_middle if self._are_plain else self.pilot.drift_field(self.instruments)
+
+    @property
+    def _are_plain(self) -> bool:
+        return self.instruments is self.residuals.expected_middle
 
     @cached_property
     def _a_at_instruments(self) -> Any:
@@ -186,7 +201,7 @@ class Targets:
     @cached_property
     def _a_on_step(self) -> Any:
         at, residuals = self.pilot.diffusion_at, self.residuals
-        expected = at(residuals.expected_middle) if self.noise.sensor.any() else self._a_at_instruments
+        expected = self._a_at_instruments if self._are_plain else at(residuals.expected_middle)
         return (expected + at(residuals.mirrored_middle)) / 2
 
 
