@@ -8,6 +8,7 @@ from sdefit.data.controls import as_control
 from sdefit.fitting.weak.noise import RowNoise
 from sdefit.fitting.weak.probes import Probes
 from sdefit.fitting.weak.quadrature import Quadrature
+from sdefit.fitting.weak.scales import Scales
 from sdefit.fitting.weak.windows import Window
 from sdefit.model.distance import law_distance
 
@@ -24,7 +25,7 @@ def forecast_error(model, paths, times, control=None):
 def test_probe_derivatives_match_finite_differences(n):
     rng = np.random.default_rng(0)
     probes, x = (
-        Probes.for_clouds(np.atleast_2d(np.cov(rng.normal(size=(n, 30)))), np.ones(n), 99),
+        Probes.for_clouds(np.atleast_2d(np.cov(rng.normal(size=(n, 30)))), np.zeros(n), 99),
         rng.normal(size=(n, 7)),
     )
     shift = 1e-4 * rng.normal(size=(n, 1))
@@ -39,7 +40,7 @@ def test_probe_derivatives_match_finite_differences(n):
 def test_the_time_rule_is_of_fourth_order_on_uneven_times():
     def error(count):
         times = np.linspace(0, 1, count) + 0.1 * np.linspace(0, 1, count) ** 2
-        rule = Quadrature.between(times, as_control(None))
+        rule = Quadrature.between(times, as_control(None), np.zeros(1))
         return np.abs(rule.weights @ np.cos(3 * times[rule.snapshots]) - np.diff(np.sin(3 * times)) / 3).sum()
 
     assert error(41) < error(21) / 14
@@ -47,7 +48,7 @@ def test_the_time_rule_is_of_fourth_order_on_uneven_times():
 
 @pytest.mark.parametrize("control", [Sampled([0, 1.25, 3], [2.0, -1.0]), lambda t: 2.0 if t < 1.25 else -1.0])
 def test_the_time_rule_splits_at_a_jump(control):
-    rule = Quadrature.between(np.arange(4.0), as_control(control))
+    rule = Quadrature.between(np.arange(4.0), as_control(control), np.zeros(1))
     assert rule.weights @ rule.controls[:, 0] == pytest.approx([2, -0.25, -1])
 
 
@@ -65,7 +66,7 @@ def test_the_mix_of_noises_is_found_and_whitened(fresh):
             seed,
         )
         run = snapshots(times, paths, fresh=fresh)
-        windows.append(Window.of(times, run.samples, run.control, np.ones(1)))
+        windows.append(Window.of(times, run.samples, run.control, Scales(*np.zeros((3, 1)))))
     residuals = [window.changes for window in windows]
     noise = RowNoise.estimate(windows, residuals, np.zeros(1), rough=False)
     assert noise.fresh == pytest.approx(float(fresh), abs=0.15)

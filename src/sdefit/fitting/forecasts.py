@@ -11,7 +11,7 @@ from sdefit.model.distance import law_distance
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.stepping import Batch, DivergenceError, integrate
 
-_COMPARED_TIMES, _COMPARED_INDIVIDUALS, _FEWEST_STEPS = 12, 1000, 50
+_COMPARED_TIMES, _COMPARED_INDIVIDUALS, _FEWEST_STEPS, _MOST_STEPS = 12, 1000, 50, 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,9 @@ class Forecast:
         first, *observed = (rng.permutation(clouds[row])[:_COMPARED_INDIVIDUALS] for row in rows)
         times = all_times[rows]
         stops = np.union1d(times, control.breaks(all_times))
-        step = 1.001 * min(np.median(np.diff(all_times)), np.ptp(times) / _FEWEST_STEPS)
+        gaps = np.diff(all_times)  # where some are short, the system may be fast
+        count = min(_FEWEST_STEPS * gaps.mean() / gaps.min(), _MOST_STEPS)
+        step = 1.001 * min(np.median(gaps), np.ptp(times) / count)
         return cls(control, float(step), first[np.arange(n_paths) % len(first)], times, stops, observed)
 
     def error(self, model: LearnedSDE) -> float:

@@ -6,6 +6,7 @@ from itertools import filterfalse, islice
 import numpy as np
 
 from sdefit.arrays import Array, varies
+from sdefit.fitting.forecasts import Forecast
 from sdefit.fitting.menus import Menus, wants_detail
 from sdefit.fitting.rounds import Outcome, Rounds
 from sdefit.fitting.rows import Effort
@@ -24,6 +25,7 @@ from sdefit.progress import announce
 _MOST_LINEAR_ROUNDS = 15
 _MOST_REFINEMENTS, _MOST_COUPLED_REFINEMENTS = 3, 6
 _STEPS_PER_TERM, _MOST_PILOT_TERMS = 5, 35
+_NEAR_FLOOR = 1.2  # of the error that sampling alone gives
 _ALIKE = 0.5  # the correlation from which two states' variances may be one function
 _FEW_STEPS, _FEW_INDIVIDUALS = 30_000, 400_000  # below these, a more thorough search is cheap
 
@@ -36,6 +38,18 @@ class Search:
         self._waves: list[float] = []
 
     def run(self) -> Outcome:
+        outcome, snapshots = self._search(), self.rows.snapshots
+        if not snapshots or self.rows.count >= _FEW_INDIVIDUALS:
+            return outcome
+        # With few rows, the first pilots' misfit can pass for noise, and then no term seems to be needed.
+        forecasts = snapshots.forecasts()
+        if (own := _error(outcome, forecasts)) < _NEAR_FLOOR * np.mean([trial.floor for trial in forecasts]):
+            return outcome
+        strict = replace(self.rows, snapshots=snapshots.with_sampling_noise_only())
+        other = Search(strict, self.settings)._search()
+        return other if _error(other, forecasts) < 0.85 * own else outcome
+
+    def _search(self) -> Outcome:
         linear = self._linear(self.menus.affine())
         if (scales := self.settings.scales_for(self.rows.names)) is not None:
             return self._one_kernel(linear, self.domain.varies * self.domain.scale / scales)
@@ -87,15 +101,20 @@ class Search:
             outcome = self.rounds.both(outcome, self.menus.fixed(rates), effort)
         return outcome
 
+    def _with_varying_noise(self, outcome: Outcome) -> Outcome:
+        """Under a constant diffusion, flexible terms would fit the noisiest places, or stand in for it."""
+        drift = self.menus.affine()[: self.n] if self.rows.couples_outputs else []
+        for _ in range(2 if drift else 3):
+            menus = [*drift, *self.menus.parabolic(outcome.choices[self.n :])]
+            outcome = self.rounds.refit(outcome, menus, Effort.GLANCE)
+            if not outcome.model.diffusion_field.inputs.any():
+                break
+        return outcome
+
     def _choose_inputs(self, outcome: Outcome) -> Outcome:
         announce("choosing the inputs")
-        if not self.rows.couples_outputs:  # with equal weights, flexible terms would fit the noisiest places
-            for _ in range(3):
-                outcome = self.rounds.refit(
-                    outcome, self.menus.parabolic(outcome.choices[self.n :]), Effort.GLANCE
-                )
-                if not outcome.model.diffusion_field.inputs.any():
-                    break
+        if not self.rows.couples_outputs or self.rows.count < _FEW_INDIVIDUALS:
+            outcome = self._with_varying_noise(outcome)
         if paths := self.rows.paths:
             self._waves = [w * float(self.domain.scale[TIME]) for w in paths.frequencies(outcome.model)]
         for effort in (Effort.GLANCE, Effort.SAMPLE):
@@ -160,18 +179,18 @@ class Search:
     def _best_forecaster(self, outcome: Outcome, earlier: list[Outcome], snapshots: WeakRows) -> Outcome:
         """Rows hold only where the data is, so a model can fit them and still send paths astray."""
         forecasts = snapshots.forecasts()
-
-        def error(candidate: Outcome) -> float:
-            return float(np.mean(list(map_blocks(lambda trial: trial.error(candidate.model), forecasts))))
-
-        own, small = error(outcome), self.rows.count < _FEW_INDIVIDUALS
+        own, small = _error(outcome, forecasts), self.rows.count < _FEW_INDIVIDUALS
         if small and outcome.model.drift_field.inputs[:, TIME].any():  # time may stand in for an input
             earlier = [*earlier, self._linear_with_every_input()]
         elif own < np.mean([trial.floor for trial in forecasts]) * (0.7 if small else 1):
             return outcome
         # A linear model is worth a slightly larger error, since it holds under other controls too.
-        errors = [error(candidate) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
+        errors = [_error(candidate, forecasts) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
         return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
+
+
+def _error(outcome: Outcome, forecasts: list[Forecast]) -> float:
+    return float(np.mean(list(map_blocks(lambda trial: trial.error(outcome.model), forecasts))))
 
 
 def _with_drift(model: LearnedSDE, drift: Field) -> LearnedSDE:

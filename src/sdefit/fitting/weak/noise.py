@@ -14,6 +14,7 @@ from scipy.linalg.lapack import dpttrf, dpttrs
 from scipy.optimize import minimize
 
 from sdefit.arrays import Array
+from sdefit.fitting.weak.quadrature import RESOLVED
 from sdefit.fitting.weak.windows import Window
 
 # Sampling noise in a cloud's shape is in the regressors too, and relaxes at a rate set by the diffusion.
@@ -27,6 +28,7 @@ _MOST_MEAN_NOISE = 3.0
 # Forecasts start from the first snapshot, so a misfit there must not be written off as its noise.
 _ANCHOR = 0.1
 _TIME_RULE_ERROR = 0.02  # of a second difference; the trapezoid rule's share is 1/12
+_LONG_RULE_ERROR = 0.2  # of the change
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,10 @@ class RowNoise:
     diffusion: Array
 
     @classmethod
+    def of_sampling(cls, diffusion: Array) -> "RowNoise":
+        return cls(1.0, np.zeros((2, len(diffusion))), diffusion)
+
+    @classmethod
     def estimate(
         cls, windows: Sequence[Window], residuals: Sequence[Array], diffusion: Array, *, rough: bool
     ) -> "RowNoise":
@@ -61,14 +67,17 @@ class RowNoise:
         shared = series([np.vstack([level[1:-1], 0 * level[:1]]) for level in levels])[:-1]
         rates = series([np.einsum("ltt->lt", _wandering(w))[..., None] * _by_class(w) ** 2 for w in windows])
         errors, units = series(residuals), (ends @ (rates > 0)) / rates.sum(0)
+        known = series([_long_interval_variances(window) for window in windows])
 
         def loss(logs: Array) -> tuple[float, Array]:
             fresh, wander = np.exp(logs[0]), units * np.exp(logs[1:])
-            value, by_diagonal, by_off = _deviance(fresh * ends + rates @ wander, -fresh * shared, errors)
+            value, by_diagonal, by_off = _deviance(
+                known + fresh * ends + rates @ wander, -fresh * shared, errors
+            )
             by_fresh = by_diagonal @ ends - by_off @ shared
             return value, np.append(fresh * by_fresh, wander * (by_diagonal @ rates))
 
-        start = np.full(1 + len(units), np.log(max((errors**2 / ends).mean() / 2, 1e-6)))
+        start = np.full(1 + len(units), np.log(max((errors**2 / (known + ends)).mean() / 2, 1e-6)))
         bounds = [(-9.0, 30.0)] * len(start)
         found = minimize(
             loss, start.clip(-9, 30), jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-7}
@@ -87,7 +96,9 @@ class RowNoise:
         caution[probes.first_bump :] *= _SHAPE_CAUTION / probes.width**2
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
-        own += _time_rule_errors(window)[:, :, None] ** 2 * np.eye(probes.size)
+        own += (_time_rule_errors(window) ** 2 + _long_interval_variances(window))[:, :, None] * np.eye(
+            probes.size
+        )
         white, link = np.empty_like(rows), np.zeros_like(own[0])
         for i, (covariance, block) in enumerate(zip(own, rows, strict=True)):
             inverse = np.linalg.inv(np.linalg.cholesky(covariance - link @ link.T))
@@ -123,6 +134,18 @@ def _time_rule_errors(window: Window) -> Array:
         errors = _TIME_RULE_ERROR * bends * steps
     errors[window.abrupt, first:] = 10.0  # far more than a bump's mean can change
     return errors
+
+
+def _long_interval_variances(window: Window) -> Array:
+    """An interval that outlasts the clouds' settling multiplies its end's sampling noise by its length."""
+    probes, n = window.probes, window.probes.n_states
+    shares = (probes.directions / np.linalg.norm(probes.directions[:n], axis=0)) ** 2
+    excess = np.maximum(np.outer(np.diff(window.times), shares @ window.rates / shares.sum(1)) - RESOLVED, 0)
+    orders = np.repeat(
+        [1, 2, 100], [n, probes.first_bump - n, len(probes.offsets)]
+    )  # fine shape settles fast
+    sampling = (orders * excess) ** 2 * np.einsum("ltt->lt", window.level_noise[1:])
+    return np.asarray(sampling + (_LONG_RULE_ERROR * np.minimum(excess, 1) * window.changes) ** 2)
 
 
 def _by_class(window: Window) -> Array:

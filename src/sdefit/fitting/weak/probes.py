@@ -24,10 +24,10 @@ class Probes:
     width: float
 
     @classmethod
-    def for_clouds(cls, covariance: Array, scale: Array, count: float) -> "Probes":
-        """Probes suited to clouds of `count` individuals. `scale` stands in for a state with no spread."""
+    def for_clouds(cls, covariance: Array, grain: Array, count: float) -> "Probes":
+        """Probes suited to clouds of `count` individuals, whose values lie `grain` apart."""
         n = len(covariance)
-        spread = np.sqrt(covariance.diagonal() + (1e-4 * scale) ** 2)
+        spread = np.sqrt(covariance.diagonal())
         values, vectors = np.linalg.eigh(covariance / np.outer(spread, spread))
         whitening = (vectors / np.sqrt(np.maximum(values, 0.01))) @ vectors.T / spread
         axes = np.eye(n)
@@ -42,6 +42,8 @@ class Probes:
         else:
             lines, offsets, width = axes, np.array([-0.9, 0.9]), 0.8
         directions = np.vstack([axes, axes, *pairs, np.repeat(lines, len(offsets), axis=0)])
+        # Narrower bumps would see that counts stay whole, and take that for a lack of diffusion.
+        width = max(width, 0.7 * float((grain / spread).max()))
         return cls(directions @ whitening, np.tile(offsets, len(lines)), width)
 
     @property

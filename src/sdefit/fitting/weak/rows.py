@@ -1,14 +1,15 @@
 """Weak rows: `Δ E g = ∫ E[(b − E b)·∇g + ½ a:∇²g] dt`, with sample means on both sides."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import partial, reduce
 from operator import add
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from sdefit.arrays import Array, Device, namespace, scale_of
+from sdefit.arrays import Array, Device, namespace
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment
 from sdefit.fitting.equations import NormalEquations
@@ -17,6 +18,7 @@ from sdefit.fitting.glitches import without_strays
 from sdefit.fitting.layout import Layout
 from sdefit.fitting.rows import Effort, TooLittleData, extremes_first, series_weight
 from sdefit.fitting.weak.noise import RowNoise
+from sdefit.fitting.weak.scales import Scales, Series
 from sdefit.fitting.weak.windows import Window
 from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.limits import MAX_COUPLED_UNKNOWNS, MAX_SNAPSHOT_STATES
@@ -32,15 +34,13 @@ _NOISE_BYTES = 50_000_000
 _INPUT_SAMPLE = 40_000
 _FORECASTS, _FORECAST_PATHS = 4, 1000
 
-Series: TypeAlias = tuple[Array, list[Array], Control]
-
 
 class WeakRows:
     method = "weak"
 
     def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
         self._executor, self._device = executor, device
-        self.names = runs[0].names
+        self.names, self._sampling_only = runs[0].names, False
         if runs[0].n_states > MAX_SNAPSHOT_STATES:
             raise ValueError(
                 f"the snapshots have {runs[0].n_states} states, and the limit is {MAX_SNAPSHOT_STATES}, "
@@ -53,15 +53,14 @@ class WeakRows:
                 "the weak form needs two times with at least two individuals each in some experiment; "
                 'for a single tracked path, use method="transition"'
             )
-        scale = scale_of(np.vstack([cloud[:20] for _, clouds, _ in stretches for cloud in clouds]))
         announce("summarising the snapshots")
         shuffled = [stretches[i] for i in np.random.default_rng(0).permutation(len(stretches))]
-        self._windows = windows = _summarised(shuffled, scale)
+        self._windows = windows = _summarised(shuffled, Scales.of(self._series))
         self.count = sum(window.n_points for window in windows)
         speeds = [np.diff(w.means, axis=0) / np.diff(w.times)[:, None] for w in windows]
         self._step = float(np.median(np.concatenate([np.diff(window.times) for window in windows])))
         self._widths = np.mean(
-            [1 / np.linalg.norm(w.probes.directions[: len(scale)], axis=0) for w in windows], 0
+            [1 / np.linalg.norm(w.probes.directions[: runs[0].n_states], axis=0) for w in windows], 0
         )
         self._speeds = np.sqrt((np.vstack(speeds) ** 2).mean(0)) + 0.1 * self._widths / self._step
 
@@ -93,16 +92,20 @@ class WeakRows:
             )
         probe = self._within(Effort.GLANCE)
         jacobian = series_weight(pilot, self._step) * pilot.drift_field.slope[:, pilot.domain.states]
-        residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), probe))
-        noise = RowNoise.estimate(
-            probe,
-            residuals,
-            diagonal_of(pilot.diffusion_at(pilot.support)).mean(1),
-            rough=effort is Effort.GLANCE,
-        )
+        diffusion = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
+        noise = RowNoise.of_sampling(diffusion)
+        if not self._sampling_only:
+            residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), probe))
+            noise = RowNoise.estimate(probe, residuals, diffusion, rough=effort is Effort.GLANCE)
         executor = self._executor if effort is Effort.ALL else None
         job = partial(_equations, layout, noise, jacobian, self._device)
         return reduce(add, map_blocks(job, self._within(effort), executor))
+
+    def with_sampling_noise_only(self) -> "WeakRows":
+        """The same rows, but none of a pilot's misfit is put down to noise."""
+        strict = copy(self)
+        strict._sampling_only = True
+        return strict
 
     def forecasts(self) -> list[Forecast]:
         """A few of the experiments, to simulate."""
@@ -134,11 +137,11 @@ def _stretches(times: Array, clouds: list[Array], control: Control) -> list[Seri
     return [(times[span], clouds[span], control) for span in spans]
 
 
-def _summarised(stretches: list[Series], scale: Array) -> list[Window]:
+def _summarised(stretches: list[Series], scales: Scales) -> list[Window]:
     """The windows. Past a budget, those that only the last pass needs give up their noise until then."""
     windows: list[Window] = []
     held = rows = 0
-    for window in map_blocks(lambda stretch: Window.of(*stretch, scale), stretches):
+    for window in map_blocks(lambda stretch: Window.of(*stretch, scales), stretches):
         held, rows = held + 2 * window.level_noise.nbytes, rows + window.changes.size
         searched = len(windows) < _FEWEST_WINDOWS or rows <= _ROWS[Effort.SAMPLE]
         windows.append(window if searched or held <= _NOISE_BYTES else window.without_noise())

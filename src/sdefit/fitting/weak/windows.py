@@ -11,6 +11,7 @@ from sdefit.arrays import Array, Device, device_namespace, to_numpy
 from sdefit.data.controls import Control, as_control
 from sdefit.fitting.weak.probes import Probes
 from sdefit.fitting.weak.quadrature import Quadrature
+from sdefit.fitting.weak.scales import Scales
 from sdefit.kernels.domain import stack_inputs
 from sdefit.kernels.parallel import BLOCK_VALUES, check_cancelled, slices
 
@@ -35,6 +36,8 @@ class Window:
         Times `vᵀ a v′`, the rate at which the means wander, were the individuals the same throughout.
     abrupt : (L − 1,)
         The intervals whose integral uses a snapshot much narrower than the next, as after a point start.
+    padding, rates : (n,)
+        The variance that the clouds lack of `Scales.least_variance`, and `Scales.rates`.
     """
 
     times: Array
@@ -48,19 +51,22 @@ class Window:
     level_noise: Array
     slope_products: Array
     abrupt: Array
+    padding: Array
+    rates: Array
 
     @classmethod
-    def of(cls, times: Array, clouds: Sequence[Array], control: Control, scale: Array) -> "Window":
-        n, counts = len(scale), np.array([len(cloud) for cloud in clouds])
+    def of(cls, times: Array, clouds: Sequence[Array], control: Control, scales: Scales) -> "Window":
+        n, counts = len(scales.rates), np.array([len(cloud) for cloud in clouds])
         means = np.array([np.ones(len(cloud)) @ cloud for cloud in clouds]) / counts[:, None]
         covariance = np.zeros((n, n))
         for cloud, mean in zip(clouds, means, strict=True):
             deviations = cloud[:: 1 + len(cloud) // _CHUNK] - mean
             covariance += deviations.T @ deviations / (len(deviations) * len(clouds))
-        probes = Probes.for_clouds(covariance, scale, float(np.median(counts)))
-        levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, probes)
+        padding = np.maximum(scales.least_variance - covariance.diagonal(), 0)
+        probes = Probes.for_clouds(covariance + np.diag(padding), scales.grain, float(counts.mean()))
+        levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, probes, padding)
         levels[:, :n] = (means - means[0]) @ probes.directions[:n].T
-        quadrature, variances = Quadrature.between(times, control), levels[:, n : 2 * n]
+        quadrature, variances = Quadrature.between(times, control, scales.rates), levels[:, n : 2 * n]
         narrow = np.append((3 * variances[:-1] < variances[1:]).any(1), False)
         return cls(
             times,
@@ -74,6 +80,8 @@ class Window:
             level_noise,
             slope_products,
             (quadrature.weights != 0) @ narrow[quadrature.snapshots],
+            padding,
+            scales.rates,
         )
 
     def without_noise(self) -> "Window":
@@ -83,7 +91,7 @@ class Window:
     def with_noise(self) -> "Window":
         if self.level_noise.size:
             return self
-        *_, level_noise, slope_products = _statistics(self.clouds, self.means, self.probes)
+        *_, level_noise, slope_products = _statistics(self.clouds, self.means, self.probes, self.padding)
         return replace(self, level_noise=level_noise, slope_products=slope_products)
 
     @property
@@ -136,7 +144,7 @@ class Window:
             yield from (group[part] for part in slices(len(group), max(points // length, 1)))
 
 
-def _statistics(clouds: Sequence[Array], means: Array, probes: Probes) -> tuple[Array, Array, Array, Array]:
+def _statistics(clouds: Sequence[Array], means: Array, probes: Probes, padding: Array) -> tuple[Array, ...]:
     """The probes' means, then a window's `mean_slopes`, `level_noise` and `slope_products`."""
     n, size, counts = probes.n_states, probes.size, np.array([len(cloud) for cloud in clouds])
     first, second, slopes_second = (
@@ -155,7 +163,9 @@ def _statistics(clouds: Sequence[Array], means: Array, probes: Probes) -> tuple[
     # Centring on the sample's own mean takes the linear part out of every other probe's noise.
     centring = np.tile(np.eye(size), (len(clouds), 1, 1))
     centring[:, :, :n] -= mean_slopes[:, :, None] * (probes.directions @ np.linalg.inv(probes.directions[:n]))
-    level_noise = _pooled(centring @ covariances @ centring.mT, counts)
+    lacking = np.diag(probes.directions**2 @ padding)
+    level_noise = _pooled(centring @ covariances @ centring.mT + lacking, counts)
+    slope_products[:, n:, n:] += lacking[n:, n:]
     return levels, mean_slopes, level_noise, _pooled(slope_products, counts)
 
 
