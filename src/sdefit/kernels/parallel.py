@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-BLOCK_VALUES = 100_000  # kernel values at a time: a block stays in the core's own cache
+BLOCK_VALUES = 250_000  # kernel values at a time: they stay in cache, and threads seldom wait for Python
 _QUEUED_ON_EXECUTOR = 64  # where the number of workers is unknown
 
 

@@ -17,7 +17,7 @@ from sdefit.fitting.transition.targets import Entry, Targets, Weighting
 from sdefit.kernels.basis import Features
 from sdefit.kernels.parallel import block_slices, check_cancelled, slices
 
-_CHUNK = {"cpu": 16384, "cuda": 1 << 18}
+_CHUNK = {"cpu": 32768, "cuda": 1 << 18}
 _WIDEST = 100  # past this many features, short blocks cost the matrix product more than the cache gains
 
 
