@@ -31,7 +31,7 @@ from sdefit.model.learned import LearnedSDE
 from sdefit.progress import announce
 
 _GLANCE_STEPS = 24_000
-_SAMPLE_WORK = 6 * 10**9
+_SAMPLE_WORK = 4 * 10**9
 _NOISE_WORK, _FEWEST_FOR_NOISE = 4 * 10**6, 8000
 _HIDDEN_STATE = 1.5  # the memory factor from which the Markov property is in doubt
 
