@@ -91,3 +91,15 @@ def test_a_smooth_pulse_between_snapshots_is_not_missed():
     rule, area = Quadrature.between(np.arange(5.0), pulse, np.zeros(1)), 0.03 * (2 * np.pi) ** 0.5
     assert rule.weights @ rule.controls[:, 0] == pytest.approx([0, area, 0, 0], abs=1e-6)
     assert rule.weights[1] @ rule.controls[:, 0] ** 2 == pytest.approx(area / 2**0.5, rel=0.02)
+
+
+def test_a_forecast_from_one_state_warns_unless_the_data_began_at_a_point():
+    rng, times = np.random.default_rng(0), np.array([0, 0.5, 1, 2])
+    model = sdefit.fit([relaxing_run(times, u, rng) for u in (-1, 0, 2)])
+    with pytest.warns(sdefit.ExtrapolationWarning, match="starts from one state"):
+        model.simulate([0.0], times, control=1.0)
+    assert not model.outside_data(model.simulate(rng.normal(0, 0.35, (200, 1)), times, control=1.0))
+
+    clouds = [rng.normal(0, t**0.5, (500, 1)) for t in times]
+    model = sdefit.fit(Experiment.from_snapshots(times, clouds))
+    assert not model.outside_data(model.simulate([0.0], times))

@@ -196,6 +196,22 @@ class LearnedSDE(SDE):
             + (f", {self._beyond_the_times}" if i == TIME else f" on {share[i]:.0%} of the paths")
             for i, name in enumerate(self.names.inputs)
             if share[i] > 0.05
+        ] + self._from_one_state(run)
+
+    def _from_one_state(self, run: Experiment) -> list[str]:
+        """Snapshots may put down to the first clouds' own width what is really noise along the way."""
+        if (
+            "transition" in self.record.method
+            or len(run.states) < 2
+            or np.ptp(run.states[:, 0], axis=0).any()
+        ):
+            return []
+        first = self.support[self.domain.states, self.support[TIME] == self.support[TIME].min()]
+        if np.unique(first, axis=1).shape[1] < max(first.shape[1] / 2, 5):  # the data began at points too
+            return []
+        return [
+            "it starts from one state, but snapshots of wide clouds do not show how far one individual "
+            "strays, so its spread may be far too small; start from a sample of the population"
         ]
 
     @property
