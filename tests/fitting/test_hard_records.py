@@ -132,3 +132,11 @@ def test_sensor_noise_needs_three_readings():
     times = np.array([0, 0.1])
     with pytest.raises(ValueError, match="paths of three or more"):
         sdefit.fit(Experiment.from_paths(times, relaxing(times, 100)), sensor_noise=0.2)
+
+
+def test_a_first_experiment_whose_steps_all_count_as_gaps():
+    coarse, fine = 0.5 * np.arange(4), 0.01 * np.arange(1000)
+    runs = [
+        Experiment.from_paths(t, read_with(0.1, relaxing(t, q))) for t, q in ((coarse, 5000), (fine, 100))
+    ]
+    assert sdefit.fit(runs).diffusion(1.0, [0.0]).item() == pytest.approx(1, rel=0.06)

@@ -28,7 +28,7 @@ def flat_part(steps: Steps, residuals: Array, sensor: Array) -> Flat:
     """By maximum likelihood, for `residuals` (n, P) in path order. It is zero where `sensor` is."""
     found = Flat(np.zeros(len(sensor)), np.zeros(len(sensor)))
     noisy = np.flatnonzero(sensor)
-    if not noisy.size:
+    if not (noisy.size and len(steps)):
         return found
     powers, shape = _powers(steps, residuals[noisy])
     lowest, parts = np.argsort(shape)[:1000], np.column_stack([np.ones(len(shape)), shape])
