@@ -140,3 +140,8 @@ def test_a_first_experiment_whose_steps_all_count_as_gaps():
         Experiment.from_paths(t, read_with(0.1, relaxing(t, q))) for t, q in ((coarse, 5000), (fine, 100))
     ]
     assert sdefit.fit(runs).diffusion(1.0, [0.0]).item() == pytest.approx(1, rel=0.06)
+
+
+def test_steps_at_rest_say_nothing_about_the_diffusion():
+    steps, _ = Stretch(Experiment.from_paths(np.arange(50), np.ones(50)), False).steps()
+    assert flat_part(steps, np.zeros((1, 49)), np.ones(1)).precision == [0]

@@ -15,6 +15,7 @@ from sdefit.fitting.transition.steps import Steps
 
 _SHARES = np.geomspace(1e-6, 1, 40)  # of the residuals' mean square, to set out from the best
 _ITERATIONS = 4
+_AT_REST = 0.01  # of the sensor's variance: steps that quiet do not speak for the others
 
 
 class Flat(NamedTuple):
@@ -33,6 +34,8 @@ def flat_part(steps: Steps, residuals: Array, sensor: Array) -> Flat:
     powers, shape = _powers(steps, residuals[noisy])
     lowest, parts = np.argsort(shape)[:1000], np.column_stack([np.ones(len(shape)), shape])
     for i, power in zip(noisy, powers / sensor[noisy, None], strict=True):
+        if power.mean() < _AT_REST:
+            continue
         # These paths' sensors may differ from the average one, so their level is fitted too.
         level = power.mean() / shape.mean()
         trials = (power.mean() * _SHARES)[:, None] + level * shape[lowest]
