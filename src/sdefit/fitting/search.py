@@ -1,6 +1,7 @@
 """The order of a fit's rounds: linear terms, then which inputs, then length scales, then all the data."""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import filterfalse, islice
 
 import numpy as np
@@ -14,7 +15,6 @@ from sdefit.fitting.settings import Settings
 from sdefit.fitting.sources import Rows
 from sdefit.fitting.terms import CONSTANT, Menu, is_joint
 from sdefit.fitting.transition.free_runs import FreeRuns
-from sdefit.fitting.weak.rows import WeakRows
 from sdefit.kernels.domain import TIME
 from sdefit.kernels.parallel import map_blocks
 from sdefit.model.field import Field
@@ -36,18 +36,18 @@ class Search:
         self.domain, self.n = self.rounds.domain, self.rounds.domain.n_states
         self.menus = Menus(self.domain, self.rounds.support, settings)
         self._waves: list[float] = []
+        self._errors: dict[Outcome, float] = {}
 
     def run(self) -> Outcome:
         outcome, snapshots = self._search(), self.rows.snapshots
         if not snapshots or self.rows.count >= _FEW_INDIVIDUALS:
             return outcome
         # With few rows, the first pilots' misfit can pass for noise, and then no term seems to be needed.
-        forecasts = snapshots.forecasts()
-        if (own := _error(outcome, forecasts)) < _NEAR_FLOOR * np.mean([trial.floor for trial in forecasts]):
+        if self._error(outcome) < _NEAR_FLOOR * self._floor:
             return outcome
         strict = replace(self.rows, snapshots=snapshots.with_sampling_noise_only())
         other = Search(strict, self.settings)._search()
-        return other if _error(other, forecasts) < 0.85 * own else outcome
+        return other if self._error(other) < 0.85 * self._error(outcome) else outcome
 
     def _search(self) -> Outcome:
         linear = self._linear(self.menus.affine())
@@ -60,7 +60,7 @@ class Search:
         if self.settings.ridge is not None:
             return self._one_kernel(outcome, outcome.finest_rates)
         if self.rows.snapshots and not outcome.is_affine:
-            outcome = self._best_forecaster(outcome, history, self.rows.snapshots)
+            outcome = self._best_forecaster(outcome, history)
         if self.rows.paths and (runs := self.rows.paths.free_runs_if_in_doubt(outcome.model)):
             outcome = self._linear_if_safer(outcome, runs)
         return outcome
@@ -176,21 +176,31 @@ class Search:
         linear = self.rounds.refit(linear, self.menus.settled(linear.choices, [])[self.n :], Effort.ALL)
         return replace(linear, model=_with_drift(linear.model, tuned))
 
-    def _best_forecaster(self, outcome: Outcome, earlier: list[Outcome], snapshots: WeakRows) -> Outcome:
+    def _best_forecaster(self, outcome: Outcome, earlier: list[Outcome]) -> Outcome:
         """Rows hold only where the data is, so a model can fit them and still send paths astray."""
-        forecasts = snapshots.forecasts()
-        own, small = _error(outcome, forecasts), self.rows.count < _FEW_INDIVIDUALS
+        own, small = self._error(outcome), self.rows.count < _FEW_INDIVIDUALS
         if small and outcome.model.drift_field.inputs[:, TIME].any():  # time may stand in for an input
             earlier = [*earlier, self._linear_with_every_input()]
-        elif own < np.mean([trial.floor for trial in forecasts]) * (0.7 if small else 1):
+        elif own < self._floor * (0.7 if small else 1):
             return outcome
         # A linear model is worth a slightly larger error, since it holds under other controls too.
-        errors = [_error(candidate, forecasts) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
+        errors = [self._error(candidate) * (0.8 if candidate.is_affine else 1) for candidate in earlier]
         return earlier[int(np.argmin(errors))] if min(errors) < 0.9 * own else outcome
 
+    @cached_property
+    def _forecasts(self) -> list[Forecast]:
+        return self.rows.snapshots.forecasts() if self.rows.snapshots else []
 
-def _error(outcome: Outcome, forecasts: list[Forecast]) -> float:
-    return float(np.mean(list(map_blocks(lambda trial: trial.error(outcome.model), forecasts))))
+    @property
+    def _floor(self) -> float:
+        return float(np.mean([trial.floor for trial in self._forecasts]))
+
+    def _error(self, outcome: Outcome) -> float:
+        """How far its forecasts are from the snapshots. Each outcome is simulated once."""
+        if outcome not in self._errors:
+            errors = map_blocks(lambda trial: trial.error(outcome.model), self._forecasts)
+            self._errors[outcome] = float(np.mean(list(errors)))
+        return self._errors[outcome]
 
 
 def _with_drift(model: LearnedSDE, drift: Field) -> LearnedSDE:

@@ -33,6 +33,11 @@ class Residuals:
         return self.steps.has_previous & (self._before[0] < self.pace.gap)
 
     @cached_property
+    def paired_trust(self) -> Any:
+        """`trust`, for what also needs the step before."""
+        return namespace(self.trust).where(self.follows, self.trust, 0.0)
+
+    @cached_property
     def drift_at_start(self) -> Any:
         return self.pilot.drift_field(self.steps.start)
 
@@ -47,8 +52,7 @@ class Residuals:
     @cached_property
     def expected_middle(self) -> Any:
         """The inputs halfway through each step, as forecast from its start."""
-        half = self.steps.durations / 2
-        return self._moved(self.steps.start, half, self._reach * half * self.drift_at_start)
+        return self._halfway(self.steps.start, self.drift_at_start)
 
     @cached_property
     def mirrored_middle(self) -> Any:
@@ -101,20 +105,24 @@ class Residuals:
 
     def middle_from_opening(self, loop: Loop) -> Any:
         """As `expected_middle`, but free of the control's answers to the step's own noise."""
-        steps, domain, half = self.steps, self.pilot.domain, self.steps.durations / 2
+        steps, domain = self.steps, self.pilot.domain
         u = loop.before_step(steps.start[domain.controls, :], steps.opening)
         z = stack_inputs(steps.start[TIME, :], steps.start[domain.states, :], u)
-        return self._moved(z, half, self._reach * half * self.pilot.drift_field(z))
+        return self._halfway(z, self.pilot.drift_field(z))
 
     def middle_from_before(self, loop: Loop, noisy: Array) -> Any:
         """The same, and also free of the errors in the latest readings of the `noisy` states."""
         steps, domain, (duration, drift) = self.steps, self.pilot.domain, self._before
-        xp, half = namespace(drift), steps.durations / 2
+        xp = namespace(drift)
         earlier = steps.before[domain.states, :] + series_weight(self.pilot, duration) * duration * drift
         x = xp.where(xp.asarray(noisy[:, None]), earlier, steps.start[domain.states, :])
         u = loop.before_step(steps.start[domain.controls, :], steps.opening)
         u = loop.before_readings(noisy, u, steps.before[domain.controls, :], self.surprise)
-        return stack_inputs(steps.start[TIME, :] + half, x + self._reach * half * drift, u)
+        return self._halfway(stack_inputs(steps.start[TIME, :], x, u), drift)
+
+    def _halfway(self, z: Any, drift: Any) -> Any:
+        half = self.steps.durations / 2
+        return self._moved(z, half, self._reach * half * drift)
 
     def _moved(self, z: Any, time: Any, move: Any) -> Any:
         domain = self.pilot.domain

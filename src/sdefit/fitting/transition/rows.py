@@ -54,17 +54,13 @@ class TransitionRows:
         self._pinned_sensor = settings.per_state("sensor_noise", self.names)
         self._stride, self._sensor_is_known = 1, self._pinned_sensor is not None
         if self._pinned_sensor is None or self._pinned_sensor.any():
+            if self._sensor_is_known and not found.sample.has_previous.any():
+                raise ValueError(
+                    "sensor noise cannot be told from the dynamics in paths of two readings; "
+                    "give paths of three or more, or pass sensor_noise=0"
+                )
             variances = found.sample.start[1 : 1 + n].var(1)
             self._stride, sensor = choose_stride(found.excerpt, found.count, n, variances)
-        if (
-            self._pinned_sensor is not None
-            and self._pinned_sensor.any()
-            and not found.sample.has_previous.any()
-        ):
-            raise ValueError(
-                "sensor noise cannot be told from the dynamics in paths of two readings; "
-                "give paths of three or more, or pass sensor_noise=0"
-            )
         rough = rough_controls(found.excerpt)
         if self._stride > 1:
             self._pinned_sensor = sensor if self._pinned_sensor is None else self._pinned_sensor
@@ -108,16 +104,15 @@ class TransitionRows:
             work = layout.drift_features.size * 200 + max(len(o.columns) for o in layout.outputs) ** 2
             steps = steps[: max(_SAMPLE_WORK // work, _GLANCE_STEPS)]
         noise = self._noise(pilot, self._sample if effort is Effort.ALL else self._glance)
-        copies, known = min(self._stride, INTERLEAVED), self._sensor_is_known
-        job = Accumulator(
-            layout, Weighting(pilot, noise, self._pace, self._loop, copies, known), self._device
-        )
+        copies = min(self._stride, INTERLEAVED)
+        weighting = Weighting(pilot, noise, self._pace, self._loop, copies, self._sensor_is_known)
+        job = Accumulator(layout, weighting, self._device)
         if effort is Effort.ALL and not self._is_whole:
             sums = self._over_all(job)
         else:
             size = -(-len(steps) // 4) if len(steps) > 8000 else len(steps)
             sums = sum(map_blocks(job, (steps[s] for s in slices(len(steps), size))), Sums.none())
-        return with_spectrum(job.equations(sums), layout, job.weighting, self._unbroken)
+        return with_spectrum(job.equations(sums), layout, weighting, self._unbroken)
 
     def _over_all(self, job: Accumulator) -> Sums:
         total, work = Sums.none(), partial(_accumulate, job, self._stride)

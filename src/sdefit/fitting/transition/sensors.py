@@ -16,8 +16,7 @@ _LEAST_SHARE = 0.25
 
 def sensor_variances(residuals: Residuals) -> Array:
     """Measurement noise enters one step with a plus and the next with a minus."""
-    steps, domain = residuals.steps, residuals.pilot.domain
-    paired = residuals.trust * residuals.follows
+    steps, domain, paired = residuals.steps, residuals.pilot.domain, residuals.paired_trust
     before, start, end = (domain.standardise(z) for z in (steps.before, steps.start, steps.end))
     earlier = (before + start) * (steps.start[TIME] - steps.before[TIME])
     regressors = (start + end) * steps.durations
@@ -47,7 +46,7 @@ class Profile:
             powers, fit = np.vander(x[i], 3, increasing=True).T, parabolas[i]
             shares = -residuals.current[i] * residuals.previous[i] / sensor[i]
             for _ in range(2):  # the second time with the weights that the first implies
-                weights = residuals.trust * residuals.follows / (1 + np.maximum(fit @ powers, 0)) ** 2
+                weights = residuals.paired_trust / (1 + np.maximum(fit @ powers, 0)) ** 2
                 solver = np.linalg.pinv(powers * weights @ powers.T) @ (powers * weights)
                 fit = solver @ shares
             errors = np.linalg.norm(solver * (shares - fit @ powers), axis=1)

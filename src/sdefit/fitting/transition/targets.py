@@ -107,7 +107,7 @@ class Targets:
         if self.noise.sensor.any():
             self.instruments = residuals.middle_from_before(weighting.loop, self.noise.sensor > 0)
             # A first step has no earlier state to serve as its instrument.
-            self.trust = self.trust * namespace(self.trust).astype(residuals.follows, self.trust.dtype)
+            self.trust = residuals.paired_trust
         elif weighting.loop.acts_within_steps.any():
             self.instruments = residuals.middle_from_opening(weighting.loop)
 

@@ -29,6 +29,7 @@ _MOST_MEAN_NOISE = 3.0
 _ANCHOR = 0.1
 _TIME_RULE_ERROR = 0.02  # of a second difference; the trapezoid rule's share is 1/12
 _LONG_RULE_ERROR = 0.2  # of the change
+_SETTLING_ORDERS = (1, 2, 100)  # how fast means, covariances and bumps settle, against the means
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +97,8 @@ class RowNoise:
         caution[probes.first_bump :] *= _SHAPE_CAUTION / probes.width**2
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
-        own += (_time_rule_errors(window) ** 2 + _long_interval_variances(window))[:, :, None] * np.eye(
-            probes.size
-        )
+        rule = _time_rule_errors(window) ** 2 + _long_interval_variances(window)
+        own += rule[:, :, None] * np.eye(probes.size)
         white, link = np.empty_like(rows), np.zeros_like(own[0])
         for i, (covariance, block) in enumerate(zip(own, rows, strict=True)):
             inverse = np.linalg.inv(np.linalg.cholesky(covariance - link @ link.T))
@@ -141,9 +141,7 @@ def _long_interval_variances(window: Window) -> Array:
     probes, n = window.probes, window.probes.n_states
     shares = (probes.directions / np.linalg.norm(probes.directions[:n], axis=0)) ** 2
     excess = np.maximum(np.outer(np.diff(window.times), shares @ window.rates / shares.sum(1)) - RESOLVED, 0)
-    orders = np.repeat(
-        [1, 2, 100], [n, probes.first_bump - n, len(probes.offsets)]
-    )  # fine shape settles fast
+    orders = np.repeat(_SETTLING_ORDERS, [n, probes.first_bump - n, len(probes.offsets)])
     sampling = (orders * excess) ** 2 * np.einsum("ltt->lt", window.level_noise[1:])
     return np.asarray(sampling + (_LONG_RULE_ERROR * np.minimum(excess, 1) * window.changes) ** 2)
 
