@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench demo paper test lint
+.PHONY: accuracy bench demo paper test lint
 
 demo: .venv/.installed
 	$(BIN)/sdefit demo
 
 paper: .venv/.installed
 	$(BIN)/python benchmarks/paper
+
+accuracy: .venv/.installed
+	$(BIN)/python benchmarks/accuracy.py $(ARGS)
 
 bench: .venv/.installed-bench
 	$(BIN)/python benchmarks/peers.py $(ARGS)
