@@ -16,11 +16,11 @@ from harness import Unfinished, duration, each_in_own_process, print_header, pri
 from problems import cascade
 
 import sdefit
-from sdefit.kernels.basis import Basis
-from sdefit.kernels.domain import Domain
-from sdefit.kernels.parallel import block_slices, serial_blas, thread_count
-from sdefit.kernels.radial import KERNELS
+from sdefit.compute.parallel import block_slices, serial_blas, thread_count
+from sdefit.data.domain import Domain
 from sdefit.model.field import Field
+from sdefit.terms.basis import Basis
+from sdefit.terms.radial import KERNELS
 
 CONTROLS, TIMES = 4, 34
 SIZES = {"small": (100, 1000), "large": (1000, 20_000)}  # paths under each control, and paths to simulate

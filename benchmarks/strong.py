@@ -16,12 +16,12 @@ from math import inf
 import numpy as np
 
 from sdefit import reference, systems
-from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong.bandwidths import choose_bandwidths
-from sdefit.fitting.strong.density import DensityDerivatives
-from sdefit.fitting.strong.fit import fit_strong
-from sdefit.fitting.strong.matching import Matching
-from sdefit.fitting.strong.options import StrongOptions
+from sdefit.estimators.settings import Settings
+from sdefit.estimators.strong.bandwidths import choose_bandwidths
+from sdefit.estimators.strong.density import DensityDerivatives
+from sdefit.estimators.strong.fit import fit_strong
+from sdefit.estimators.strong.matching import Matching
+from sdefit.estimators.strong.options import StrongOptions
 
 MOVING = StrongOptions(bandwidth=0.5, time_bandwidth=2.0, time_ridge=0.1, points=10_000)
 PINNED = {

@@ -3,11 +3,11 @@
 import numpy as np
 
 from sdefit import LearnedSDE, Names
-from sdefit.kernels.basis import Basis, Products
-from sdefit.kernels.domain import Domain
-from sdefit.kernels.radial import KERNELS
+from sdefit.data.domain import Domain
 from sdefit.model.field import Field
 from sdefit.model.record import Record
+from sdefit.terms.basis import Basis, Products
+from sdefit.terms.radial import KERNELS
 
 
 def random_model(*, diffusion="full", kernel="gaussian", centres=12, n=2, d=1, waves=1, seed=0):

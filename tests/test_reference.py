@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from sdefit import reference, systems
-from sdefit.fitting.settings import Settings
-from sdefit.fitting.strong.density import DensityDerivatives
-from sdefit.fitting.strong.fit import fit_strong
-from sdefit.fitting.strong.matching import Matching
-from sdefit.fitting.strong.options import StrongOptions
+from sdefit.estimators.settings import Settings
+from sdefit.estimators.strong.density import DensityDerivatives
+from sdefit.estimators.strong.fit import fit_strong
+from sdefit.estimators.strong.matching import Matching
+from sdefit.estimators.strong.options import StrongOptions
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from sdefit.decisions.assessment import Assessment, assess
 from sdefit.decisions.measures import Estimate, cvar, value_at_risk
 from sdefit.decisions.planning import Plan, plan
 from sdefit.decisions.suggestion import Suggestion, suggest
-from sdefit.fitting.fit import fit
-from sdefit.fitting.strong.density import estimate_density
+from sdefit.estimators.fit import fit
+from sdefit.estimators.strong.density import estimate_density
 from sdefit.model.density import ForecastDensity, density_errors
 from sdefit.model.intervals import Interval
 from sdefit.model.learned import LearnedSDE, load

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from matplotlib.axes import Axes
 
-from sdefit.arrays import Seed
+from sdefit.compute.arrays import Seed
 from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.model.sde import SDE
 from sdefit.reporting.axes import axes_or_new, index_of, legend

@@ -13,9 +13,9 @@ from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 from scipy.optimize import nnls
 from scipy.special import eval_hermitenorm
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Experiment
-from sdefit.fitting.strong.density import DensityDerivatives
+from sdefit.estimators.strong.density import DensityDerivatives
 from sdefit.model.sde import SDE
 
 MAX_POINTS = 20_000  # the Gram matrix is 3.2 GB there

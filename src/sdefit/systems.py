@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from sdefit.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed
 from sdefit.data.controls import ControlLike, Sampled
 from sdefit.data.experiment import Experiment
 from sdefit.model.sde import SDE

@@ -7,8 +7,8 @@ import pytest
 from handmade import random_model
 
 import sdefit
+from sdefit.compute.progress import listening
 from sdefit.model.draws import Departure, Ensemble
-from sdefit.progress import listening
 
 TIMES = np.linspace(0, 10, 101)
 RELAXING = sdefit.SDE(lambda t, x, u: u - x, lambda t, x, u: [[0.2]])

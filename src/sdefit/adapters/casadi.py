@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import casadi
 import numpy as np
 
-from sdefit.kernels.basis import Features, Products
-from sdefit.kernels.domain import TIME
+from sdefit.data.domain import TIME
 from sdefit.model.field import Field
 from sdefit.model.learned import LearnedSDE
+from sdefit.terms.basis import Features, Products
 
 _SIGN_ITERATIONS = 45  # enough for eigenvalues down to 1e-7 of the largest
 

@@ -8,7 +8,7 @@ import control
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.experiment import Names
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.controls import Constant
 from sdefit.decisions.assessment import Loss, RunningCost, checked_horizon, per_path
 from sdefit.decisions.reach import as_bounds

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sdefit.kernels.parallel import Executor
+from sdefit.compute.parallel import Executor
 
 _CONNECT_SECONDS = 10
 

@@ -6,14 +6,14 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import sdefit
-from sdefit.arrays import Device, device_namespace
 from sdefit.cli.arguments import NO_COLUMNS, Columns, Output
 from sdefit.cli.cluster import executor_at
 from sdefit.cli.outputs import check_output
 from sdefit.cli.terminal import progress, say
-from sdefit.fitting.settings import Constraint, Method, Structure, check_choice
-from sdefit.kernels.radial import KERNELS
+from sdefit.compute.arrays import Device, device_namespace
+from sdefit.estimators.settings import Constraint, Method, Structure, check_choice
 from sdefit.reporting.diagnosis import alarms
+from sdefit.terms.radial import KERNELS
 
 _STREAM_ABOVE_ROWS = 10_000_000
 

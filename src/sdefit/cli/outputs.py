@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.files import replacing
+from sdefit.compute.parallel import slices
+from sdefit.compute.progress import announce
 from sdefit.data.controls import OpenLoop, Sampled
 from sdefit.data.experiment import Experiment, Names
-from sdefit.files import replacing
-from sdefit.kernels.parallel import slices
-from sdefit.progress import announce
 
 if TYPE_CHECKING:
     import polars as pl

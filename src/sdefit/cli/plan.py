@@ -5,7 +5,6 @@ from typing import Annotated
 import numpy as np
 from cyclopts import Parameter
 
-from sdefit.arrays import Array, as_floats, spaced
 from sdefit.cli.arguments import (
     NO_LAYOUT,
     Bounds,
@@ -22,10 +21,11 @@ from sdefit.cli.outputs import write_control
 from sdefit.cli.scenario import Scenario
 from sdefit.cli.terminal import progress, say
 from sdefit.cli.values import numbers, parse_bounds
+from sdefit.compute.arrays import Array, as_floats, spaced
+from sdefit.compute.text import aligned
 from sdefit.decisions import planning
 from sdefit.decisions.measures import RiskName
 from sdefit.model.learned import LearnedSDE, load
-from sdefit.text import aligned
 
 _PRINTED_TIMES = 11
 

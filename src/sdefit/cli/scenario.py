@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from sdefit.arrays import Array, as_floats
 from sdefit.cli.arguments import NO_LAYOUT, Layout
 from sdefit.cli.outputs import TABLE_SUFFIXES, check_output
 from sdefit.cli.values import numbers, parse_times
+from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.controls import Constant, Control, as_control
 from sdefit.data.experiment import Experiment, check_same_system
 from sdefit.model.learned import LearnedSDE

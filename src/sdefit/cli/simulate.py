@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from sdefit.arrays import Device
 from sdefit.cli.arguments import (
     NO_LAYOUT,
     Count,
@@ -18,10 +17,11 @@ from sdefit.cli.cluster import executor_at
 from sdefit.cli.outputs import path_frames, time_column, write_table
 from sdefit.cli.scenario import Scenario
 from sdefit.cli.terminal import progress, say
+from sdefit.compute.arrays import Device
+from sdefit.compute.progress import announce
+from sdefit.compute.text import aligned
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import load
-from sdefit.progress import announce
-from sdefit.text import aligned
 
 _DEFAULT_PATHS = 1000
 

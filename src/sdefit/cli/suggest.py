@@ -19,11 +19,11 @@ from sdefit.cli.outputs import write_control
 from sdefit.cli.scenario import Scenario
 from sdefit.cli.terminal import progress, say
 from sdefit.cli.values import parse_bounds, parse_ranges
+from sdefit.compute.text import aligned
 from sdefit.data.controls import Sampled
 from sdefit.data.experiment import Names
 from sdefit.decisions import suggestion
 from sdefit.model.learned import load
-from sdefit.text import aligned
 
 
 def suggest(

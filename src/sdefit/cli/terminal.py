@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from sdefit.progress import listening
+from sdefit.compute.progress import listening
 
 _QUIET_SECONDS = 5.0  # between the lines of progress in a log
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from sdefit.arrays import Array, as_floats, as_times
+from sdefit.compute.arrays import Array, as_floats, as_times
+from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.data.experiment import Names
 from sdefit.decisions.reach import as_bounds
-from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.learned import LearnedSDE
 
 

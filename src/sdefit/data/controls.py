@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats, as_times
+from sdefit.compute.arrays import Array, as_floats, as_times
 
 Hold: TypeAlias = Literal["previous", "linear"]
 

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats, as_times
+from sdefit.compute.arrays import Array, as_floats, as_times
+from sdefit.compute.limits import MAX_CONTROLS, MAX_STATES
 from sdefit.data.controls import Control, ControlLike, as_control
-from sdefit.limits import MAX_CONTROLS, MAX_STATES
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Seed, as_floats
+from sdefit.compute.arrays import Array, Seed, as_floats
+from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.data.controls import ControlLike, Feedback, as_control
 from sdefit.data.experiment import Experiment
 from sdefit.decisions.grids import checked_times, subdivide
 from sdefit.decisions.measures import MEASURES, Estimate, check_tail, standard_error, threshold
-from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.sde import SDE, UNCERTAIN_MODELS, check_model, warn_outside
 
 Loss: TypeAlias = Callable[[Array], ArrayLike]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array
-from sdefit.progress import announce
+from sdefit.compute.arrays import Array
+from sdefit.compute.progress import announce
 
 _ROUNDS, _OFFSPRING, _PARENTS = 10, 40, 6
 

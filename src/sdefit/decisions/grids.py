@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_times, spaced
+from sdefit.compute.arrays import Array, as_times, spaced
 from sdefit.data.controls import Sampled
 from sdefit.model.sde import SDE
 from sdefit.model.stepping import Batch, DivergenceError, natural_step

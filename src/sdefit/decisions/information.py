@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.limits import MAX_INNER_STEPS
+from sdefit.compute.parallel import check_cancelled
+from sdefit.data.domain import stack_inputs
 from sdefit.decisions.grids import steps_between
-from sdefit.kernels.domain import stack_inputs
-from sdefit.kernels.parallel import check_cancelled
-from sdefit.limits import MAX_INNER_STEPS
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of

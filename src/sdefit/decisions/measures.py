@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
 
 RiskName: TypeAlias = Literal["cvar", "value_at_risk", "variance"]
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.parallel import serial_blas
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Sampled, as_control
 from sdefit.decisions.assessment import Assessment, Loss, RunningCost, assess, checked_horizon
 from sdefit.decisions.grids import search_knots, search_step
 from sdefit.decisions.measures import MEASURES, Estimate, RiskName, check_tail
 from sdefit.decisions.reach import as_bounds, beyond_data
 from sdefit.decisions.rollout import Problem, Rollout, Trial
-from sdefit.kernels.parallel import serial_blas
 from sdefit.model.sde import SDE, check_model, warn_outside
-from sdefit.progress import announce
 
 _ROUGH_PIECES, _ROUGH_STEPS = 10, 20
 _CANDIDATES, _CONTENDERS = 32, 3

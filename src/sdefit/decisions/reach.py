@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
+from sdefit.compute.parallel import block_slices
 from sdefit.data.experiment import Experiment
-from sdefit.kernels.parallel import block_slices
-from sdefit.kernels.radial import exponents
 from sdefit.model.learned import LearnedSDE, leaving, visited_inputs
 from sdefit.model.sde import SDE
+from sdefit.terms.radial import exponents
 
 _LEAST_GAP = 0.5  # standard deviations: a hole in the data that is narrower than this does no harm
 

@@ -10,11 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.decisions.assessment import Loss, RunningCost, per_path
 from sdefit.decisions.grids import steps_between
 from sdefit.decisions.measures import MEASURES, Influence, Measured, standard_error, threshold
-from sdefit.limits import MAX_SIMULATED_VALUES
 from sdefit.model.sde import SDE
 from sdefit.model.stepping import Scheme
 

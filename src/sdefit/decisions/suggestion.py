@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.parallel import serial_blas
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Sampled, as_control
 from sdefit.decisions.evolution import evolve
 from sdefit.decisions.grids import checked_times, search_knots, search_step
 from sdefit.decisions.information import STUDIED_PATHS, Information, Rehearsal
 from sdefit.decisions.measures import Estimate, cvar, standard_error
 from sdefit.decisions.reach import as_bounds, as_box
-from sdefit.kernels.parallel import serial_blas
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import check_model
 from sdefit.model.stepping import DivergenceError
-from sdefit.progress import announce
 
 USUAL_EXIT_CHANCE = 0.05
 _SAFETY_PATHS = 48  # for each control in the search

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array
-from sdefit.files import PathLike, replacing
+from sdefit.compute.arrays import Array
+from sdefit.compute.files import PathLike, replacing
 
 FORMAT = "sdefit-model"
 VERSION = 1

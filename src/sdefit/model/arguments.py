@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
+from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.data.controls import Constant, Control
 from sdefit.data.experiment import Names
-from sdefit.limits import MAX_SIMULATED_VALUES
 
 
 def as_inputs(

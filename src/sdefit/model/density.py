@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats, varies
+from sdefit.compute.arrays import Array, as_floats, varies
+from sdefit.compute.parallel import block_slices
 from sdefit.data.experiment import Experiment
-from sdefit.kernels.parallel import block_slices
-from sdefit.kernels.radial import exponent_matrix
+from sdefit.terms.radial import exponent_matrix
 
 DensityFunction: TypeAlias = Callable[[float, Array], ArrayLike]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array, namespace
-from sdefit.kernels.domain import TIME, Domain
-from sdefit.kernels.radial import exponent_matrix
+from sdefit.compute.arrays import Array, namespace
+from sdefit.data.domain import TIME, Domain
+from sdefit.terms.radial import exponent_matrix
 
 # Lengths are in standard deviations of the inputs.
 _MOST_LANDMARKS = 160

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdefit.arrays import Array, scale_of
+from sdefit.compute.arrays import Array, scale_of
 
 _OBLIQUE_DIRECTIONS = 6
 _LEAST_SPREAD = 0.01  # of the spread over all times, for a time at which all individuals agree

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sdefit.arrays import Array, namespace
-from sdefit.kernels.domain import stack_inputs
+from sdefit.compute.arrays import Array, namespace
+from sdefit.data.domain import stack_inputs
 from sdefit.model.discrepancy import Discrepancy, noise_factor
 
 if TYPE_CHECKING:

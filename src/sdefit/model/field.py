@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array, namespace
-from sdefit.kernels.basis import Features, Products
-from sdefit.kernels.domain import TIME
-from sdefit.kernels.parallel import block_slices, map_blocks
+from sdefit.compute.arrays import Array, namespace
+from sdefit.compute.parallel import block_slices, map_blocks
+from sdefit.data.domain import TIME
+from sdefit.terms.basis import Features, Products
 
 # The posterior takes a kernel's size and length scales as known, though the same data chose them. Without
 # this factor, 90% intervals on kernel terms held the truth about 84% of the time.

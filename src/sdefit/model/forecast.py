@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdefit.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.progress import silence
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment, check_same_system
-from sdefit.progress import silence
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE

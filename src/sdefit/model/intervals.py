@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats
+from sdefit.compute.parallel import block_slices
+from sdefit.compute.progress import announce, silence
 from sdefit.data.experiment import Experiment
-from sdefit.kernels.parallel import block_slices
 from sdefit.model.discrepancy import noise_factor
 from sdefit.model.field import Field
 from sdefit.model.stepping import Batch, natural_step
-from sdefit.progress import announce, silence
 
 if TYPE_CHECKING:
     from sdefit.model.learned import LearnedSDE

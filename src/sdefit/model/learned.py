@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, namespace, spaced
+from sdefit.compute.arrays import Array, namespace, spaced
+from sdefit.compute.files import PathLike
+from sdefit.data.domain import TIME, Domain, stack_inputs
 from sdefit.data.experiment import Experiment, Names
-from sdefit.files import PathLike
-from sdefit.kernels.domain import TIME, Domain, stack_inputs
 from sdefit.model import intervals, storage
 from sdefit.model.arguments import as_inputs, check_channels
 from sdefit.model.discrepancy import Discrepancy

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sdefit.arrays import namespace
+from sdefit.compute.arrays import namespace
 
 
 def root(a: Any, scale: Any = None) -> Any:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdefit.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.progress import announce
+from sdefit.compute.text import aligned
 from sdefit.data.experiment import Experiment, as_experiments, check_same_system
 from sdefit.model.distance import law_distance
 from sdefit.model.forecast import CLOUD, launches, simulate_readings
 from sdefit.model.stepping import DivergenceError
-from sdefit.progress import announce
-from sdefit.text import aligned
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE

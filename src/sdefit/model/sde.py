@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array, Device, Seed, as_times, device_namespace
+from sdefit.compute.arrays import Array, Device, Seed, as_times, device_namespace
+from sdefit.compute.files import PathLike
+from sdefit.compute.parallel import Executor, map_blocks, slices
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Control, ControlLike, as_control
 from sdefit.data.experiment import Experiment, Names
-from sdefit.files import PathLike
-from sdefit.kernels.parallel import Executor, map_blocks, slices
 from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
 from sdefit.model.density import ForecastDensity
 from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
 from sdefit.model.score import Score, score
 from sdefit.model.stepping import Batch, integrate
-from sdefit.progress import announce
 
 if TYPE_CHECKING:
     from sdefit.reporting.findings import Diagnosis

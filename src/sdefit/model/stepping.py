@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from sdefit.arrays import Array, Device, device_namespace, namespace, to_numpy
+from sdefit.compute.arrays import Array, Device, device_namespace, namespace, to_numpy
+from sdefit.compute.limits import MAX_INNER_STEPS
+from sdefit.compute.parallel import check_cancelled
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Constant, Control, Feedback, Sampled
-from sdefit.kernels.parallel import check_cancelled
-from sdefit.limits import MAX_INNER_STEPS
 from sdefit.model.roots import diagonal_of, root, times_noise
-from sdefit.progress import announce
 
 _DRIFT_CHANGE = 0.1  # of a half step's move; for a relaxation rate θ this is θh
 _DIFFUSION_CHANGE = 0.3

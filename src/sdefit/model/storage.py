@@ -5,17 +5,17 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.files import PathLike
+from sdefit.data.domain import Domain
 from sdefit.data.experiment import Names
-from sdefit.files import PathLike
-from sdefit.kernels.basis import Basis, Features, Products
-from sdefit.kernels.domain import Domain
-from sdefit.kernels.radial import KERNELS
 from sdefit.model.archive import damaged, read_archive, write_archive
 from sdefit.model.discrepancy import Discrepancy
 from sdefit.model.draws import Departure
 from sdefit.model.field import Field
 from sdefit.model.record import Record
+from sdefit.terms.basis import Basis, Features, Products
+from sdefit.terms.radial import KERNELS
 
 _DOMAIN_ARRAYS = ("mean", "scale", "low", "high")
 _DISCREPANCY_ARRAYS = ("rates", "landmarks", "radius", "waves", "sizes")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sdefit.arrays import Array
-from sdefit.kernels.domain import TIME
+from sdefit.compute.arrays import Array
+from sdefit.data.domain import TIME
 from sdefit.model.learned import LearnedSDE, leaving
 from sdefit.model.score import Score, after_start
 from sdefit.reporting.dynamics import Dynamics

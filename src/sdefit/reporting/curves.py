@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from matplotlib.axes import Axes
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.model.intervals import diffusion_interval, drift_interval, why_no_interval
 from sdefit.model.learned import LearnedSDE

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from sdefit.compute.files import replacing
+from sdefit.compute.progress import announce
 from sdefit.data.experiment import Experiment, Names
-from sdefit.files import replacing
-from sdefit.fitting.fit import fit
+from sdefit.estimators.fit import fit
 from sdefit.model.learned import LearnedSDE
-from sdefit.progress import announce
 from sdefit.reporting.axes import DATA, FAINT, FAMILY
 from sdefit.reporting.findings import Diagnosis
 from sdefit.reporting.panels import house_style

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdefit.arrays import Seed
+from sdefit.compute.arrays import Seed
 from sdefit.data.experiment import Experiment, as_experiments
-from sdefit.fitting.fit import fit
+from sdefit.estimators.fit import fit
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE, check_model
 from sdefit.reporting.accuracy import forecast_checks

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.data.domain import TIME, Domain
 from sdefit.data.experiment import Experiment, Names, check_same_system
-from sdefit.fitting.strong.survey import survey
-from sdefit.kernels.domain import TIME, Domain
+from sdefit.data.survey import survey
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE, check_model
 from sdefit.reporting.pieces import sample_steps

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
-from sdefit.arrays import Array, Seed, spaced, varies
+from sdefit.compute.arrays import Array, Seed, spaced, varies
 from sdefit.data.controls import Constant, OpenLoop, Sampled
 from sdefit.data.experiment import Experiment, Names
 from sdefit.model.forecast import forecast_from_start

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.controls import Constant
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Experiment
-from sdefit.kernels.domain import TIME
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE
 from sdefit.reporting.findings import Basis

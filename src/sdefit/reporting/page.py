@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sdefit.arrays import Seed
+from sdefit.compute.arrays import Seed
+from sdefit.compute.files import PathLike, replacing
+from sdefit.compute.progress import announce
 from sdefit.data.experiment import Experiment
-from sdefit.files import PathLike, replacing
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE
-from sdefit.progress import announce
 from sdefit.reporting import panels
 from sdefit.reporting.curves import Coefficient
 from sdefit.reporting.diagnosis import examine

@@ -14,11 +14,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sdefit.arrays import Seed, evenly
+from sdefit.compute.arrays import Seed, evenly
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Constant
 from sdefit.data.experiment import Experiment
 from sdefit.model.stepping import DivergenceError
-from sdefit.progress import announce
 from sdefit.reporting.curves import Coefficient, draw_flow, draw_memory
 from sdefit.reporting.diagnosis import Examination
 from sdefit.reporting.dynamics import Dynamics

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sdefit.arrays import evenly
+from sdefit.compute.arrays import evenly
 from sdefit.data.experiment import Experiment, as_experiments
-from sdefit.fitting.transition.steps import Steps, Stretch
+from sdefit.estimators.paths.steps import Steps, Stretch
 from sdefit.model.forecast import CLOUD
 from sdefit.model.score import after_start
 

@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Experiment
-from sdefit.fitting.transition.steps import Steps
+from sdefit.estimators.paths.steps import Steps
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import sample_steps
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sdefit.arrays import evenly
+from sdefit.compute.arrays import evenly
 from sdefit.data.controls import Constant
 from sdefit.data.experiment import Experiment
 from sdefit.reporting.dynamics import Dynamics

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from sdefit.data.domain import Domain
 from sdefit.data.experiment import Names
-from sdefit.kernels.domain import Domain
 
 
 def listed(words: Iterable[str]) -> str:

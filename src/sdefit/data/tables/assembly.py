@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.controls import Constant, Control, Hold, Sampled
 from sdefit.data.experiment import Experiment
 from sdefit.data.tables.grids import Grids, share_grids

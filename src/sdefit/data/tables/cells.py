@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import polars as pl
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.tables.header import MISSING
 from sdefit.data.tables.options import Options, option
 from sdefit.data.tables.table import Place

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.limits import MAX_CONTROLS, MAX_STATES
 from sdefit.data.experiment import Names
 from sdefit.data.tables import cells
 from sdefit.data.tables.options import Options, option
 from sdefit.data.tables.rows import Rows
 from sdefit.data.tables.table import Table
 from sdefit.data.tables.timestamps import lack_dates
-from sdefit.limits import MAX_CONTROLS, MAX_STATES
 
 
 def extract(table: Table, label: str, options: Options, first_step: int = 0) -> Rows:

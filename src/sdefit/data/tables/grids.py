@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.tables.rows import changes
 
 _LEAST_FILLED = 0.25  # of a padded array, which bounds the memory at four times the data's

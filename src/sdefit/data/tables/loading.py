@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
+from sdefit.compute.progress import announce
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.tables.assembly import assemble, each_run
@@ -16,7 +17,6 @@ from sdefit.data.tables.options import Options, option
 from sdefit.data.tables.rows import Rows
 from sdefit.data.tables.sources import explaining, list_sources, open_table, source_labels
 from sdefit.data.tables.timestamps import Clock
-from sdefit.progress import announce
 
 
 def read_experiments(source: Any, options: Options) -> list[Experiment]:

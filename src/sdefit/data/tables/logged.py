@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.controls import Constant, Control, Hold, Sampled
 from sdefit.data.tables.options import option
 from sdefit.data.tables.rows import Rows, changes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.data.tables.table import Place
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sdefit.compute.progress import announce
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.shards import Shard
 from sdefit.data.tables.assembly import assemble
@@ -18,7 +19,6 @@ from sdefit.data.tables.options import Options, option
 from sdefit.data.tables.rows import Rows
 from sdefit.data.tables.sources import explaining, is_parquet, list_sources, open_table, source_labels
 from sdefit.data.tables.timestamps import Clock
-from sdefit.progress import announce
 
 _GLANCE = 1024  # rows
 

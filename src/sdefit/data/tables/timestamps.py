@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import polars as pl
 
-from sdefit.arrays import Array
+from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Names
 from sdefit.data.tables.options import MICROSECONDS, option
 

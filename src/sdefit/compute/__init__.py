@@ -1,0 +1,1 @@
+"""Arrays, blocks, threads, executors and devices; progress, limits and safe writing."""

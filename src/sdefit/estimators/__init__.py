@@ -1,0 +1,1 @@
+"""From experiments to a learned SDE: paths, snapshots and the strong form."""

@@ -1,0 +1,53 @@
+"""Readings that no diffusion could have produced, such as a logger's −999. One would dominate a fit."""
+
+import warnings
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+
+_SPIKE = 5.0  # times the 99th percentile of the steps' sizes: 13 standard deviations of a Gaussian
+_STRAY = 20.0  # times the width of the central 98% of a population
+_SAMPLE = 2048
+
+
+def spikes(states: Array) -> tuple[Array, Array]:
+    """The paths and rows at which `states` (Q, M, n) leaps far away, and straight back."""
+    moves = np.diff(states, axis=1)
+    flat = moves.reshape(-1, states.shape[2])
+    sizes = np.sort(np.nan_to_num(np.abs(flat[:: 1 + len(flat) // _SAMPLE])), axis=0)
+    usual = sizes[int(0.99 * len(sizes))] if len(sizes) >= 300 else np.zeros(1)
+    if not usual.any() or np.fmax.reduce(flat.ravel(), initial=0) <= _SPIKE * usual[usual > 0].min():
+        return np.empty(0, int), np.empty(0, int)
+    far = np.abs(moves) > np.where(usual > 0, _SPIKE * usual, np.inf)
+    path, row, state = np.nonzero(far[:, :-1] & far[:, 1:])
+    out, back = moves[path, row, state], moves[path, row + 1, state]
+    returns = np.abs(out + back) < 0.3 * np.abs(out)
+    return path[returns], row[returns] + 1
+
+
+def without_strays(times: Array, clouds: list[Array]) -> list[Array]:
+    """The snapshots without individuals that are absurdly far from all the others of any time."""
+    pooled = np.vstack([cloud[:: 1 + len(cloud) * len(clouds) // (4 * _SAMPLE)] for cloud in clouds])
+    if len(pooled) < 300:
+        return clouds
+    low, high = np.quantile(pooled, [0.01, 0.99], axis=0)
+    middle, reach = (low + high) / 2, np.where(high > low, _STRAY * (high - low), np.inf)
+    kept, found = [], []
+    for t, cloud in zip(times.tolist(), clouds, strict=True):
+        near = cloud.min() > (middle - reach).max() and cloud.max() < (middle + reach).min()
+        stray = np.zeros(0, bool) if near else (np.abs(cloud - middle) > reach).any(1)
+        is_glitch = 0 < stray.sum() <= max(0.01 * len(cloud), 1)  # many would be the population itself
+        found += [t] * int(stray.sum() * is_glitch)
+        kept.append(cloud[~stray] if is_glitch else cloud)
+    warn_of_glitches(found)
+    return kept
+
+
+def warn_of_glitches(times: list[float]) -> None:
+    if times:
+        warnings.warn(
+            f"left out {len(times)} observation(s) far from the rest, the first at t = {times[0]:.10g}; "
+            "they look like glitches or codes for missing values",
+            stacklevel=2,
+        )

@@ -1,0 +1,144 @@
+"""Φ for the hard constraint: a constant and a few kernel functions for each state.
+
+A cone's cost grows with the sixth power of its order, so Φ cannot hold a whole Nyström basis. It holds
+the combinations that matter: those in the square root of a pilot's diffusion, then the smoothest others.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from sdefit.compute.arrays import Array
+from sdefit.data.domain import TIME
+from sdefit.model.learned import LearnedSDE
+from sdefit.regression.library import Bumps
+from sdefit.terms.basis import Basis, Products
+
+_LARGEST_CONE, _MOST_FACTORS, _FACTORS_PER_STATE = 32, 48, 10
+_CENTRES = 120
+_FREEDOM = 0.2  # the size of the other functions, as a share of how much the pilot's root varies
+_NEGLIGIBLE = 1e-3  # of the root's size
+_RIDGE = 1e-7
+_STRETCH, _STRETCHED_WEIGHT = 1.5, 0.03
+
+
+@dataclass(frozen=True, eq=False)
+class Cone:
+    """One block of `W`, for noise that some channels share. A channel is a state, or all of them alike.
+
+    Attributes
+    ----------
+    channels : (k, n)
+        What each channel's unit of noise amplitude is in each state's units.
+    owners, factors : (order,) integers
+        For each row of the block, its channel and its row of `Products.mixing`. Row 0 is the constant.
+    pilot : (order, order)
+        The block that gives about the pilot's diffusion. Its entries are at most of order one.
+    """
+
+    channels: Array
+    owners: Array
+    factors: Array
+    pilot: Array
+
+
+def choose_features(pilot: LearnedSDE, centres: int | None) -> tuple[Products, list[Cone]]:
+    """The products of Φ's entries, and the blocks of `W`, for a diffusion of the same form as `pilot`'s."""
+    groups = _groups(pilot)
+    basis = _dictionary(pilot, [inputs for _, inputs in groups], centres or _CENTRES)
+    z, weights = _sample(pilot)
+    values, excess = basis.values(z), _diffusion(pilot, z) - np.diag(pilot.floor)
+    n_varying = max(sum(len(channels) for channels, inputs in groups if inputs.any()), 1)
+    mixing, cones = [np.eye(basis.size)[0]], []
+    for channels, inputs in groups:
+        states = channels.argmax(1)
+        root = _root(excess[:, states][:, :, states] / np.outer(channels.max(1), channels.max(1)))
+        usable = (basis.inputs @ inputs) & ~(basis.inputs @ ~inputs)
+        count = max(min(_FACTORS_PER_STATE, _LARGEST_CONE // len(states), _MOST_FACTORS // n_varying) - 1, 1)
+        factors, loadings = [], []
+        for row in root:
+            functions, loading = _leading_functions(row, values, usable, weights, count)
+            factors.append([0, *range(len(mixing), len(mixing) + len(functions))])
+            mixing.extend(functions)
+            loadings.append(loading)
+        owners, stacked = np.repeat(np.arange(len(root)), [len(f) for f in factors]), np.hstack(loadings)
+        cones.append(Cone(channels, owners, np.concatenate(factors), stacked.T @ stacked))
+    table = np.array(mixing)
+    basis, kept = basis.without_unused(np.asarray(table.any(0)))
+    return Products(basis, table[:, kept]), cones
+
+
+def _groups(pilot: LearnedSDE) -> list[tuple[Array, Array]]:
+    """The channels that share their noise, and the mask of the inputs on which it depends."""
+    field, n = pilot.diffusion_field, pilot.domain.n_states
+    levels = np.einsum("pii->i", _diffusion(pilot, pilot.support)) / pilot.support.shape[1] + 1e-100
+    if pilot.record.diffusion == "scalar":
+        sizes = np.abs(field.weights).max(1) + 1e-300
+        return [(np.sqrt(sizes / sizes.max() * levels.max())[None], np.asarray(field.inputs.any(0)))]
+    if len(field.weights) == n:
+        return [(np.sqrt(levels) * np.eye(n)[[i]], field.inputs[i]) for i in range(n)]
+    count, labels = connected_components(np.abs(field.weights).max(1)[pilot.entry_of] > 0)
+    return [
+        (np.sqrt(levels) * np.eye(n)[members], field.inputs[pilot.entry_of[members].ravel()].sum(0) > 0)
+        for members in (labels == label for label in range(count))
+    ]
+
+
+def _diffusion(pilot: LearnedSDE, z: Array) -> Array:
+    return pilot.diffusion(z[TIME], z[pilot.domain.states].T, z[pilot.domain.controls].T)
+
+
+def _dictionary(pilot: LearnedSDE, masks: list[Array], limit: int) -> Basis:
+    """The constant and the pilot's bounded features, with a smooth kernel on each set of inputs."""
+    own = pilot.diffusion_field.features
+    assert isinstance(own, Basis)
+    points = pilot.domain.standardise(pilot.support).T
+    added = [
+        Bumps.covering(own.kernel, points, mask / np.sqrt(mask.sum()), limit)
+        for mask in np.unique(masks, axis=0)
+        if mask.any() and not ((own.rates > 0) == mask).all(1).any()
+    ]
+    return replace(
+        own,
+        monomials=np.zeros((1, 3), int),
+        centres=np.vstack([own.centres, *(term.centres for term in added)]),
+        rates=np.vstack([own.rates, *(np.tile(term.rates, (term.size, 1)) for term in added)]),
+    )
+
+
+def _sample(pilot: LearnedSDE) -> tuple[Array, Array]:
+    """The data's inputs, and with little weight some further out, which keep Φ tame there."""
+    inner, centre = pilot.support, pilot.domain.mean[:, None]
+    outer = pilot.domain.clip(centre + _STRETCH * (inner[:, ::2] - centre))
+    weights = np.repeat([1, _STRETCHED_WEIGHT**2], [inner.shape[1], outer.shape[1]])
+    return np.hstack([inner, outer]), weights / weights.sum()
+
+
+def _root(matrices: Array) -> Array:
+    """Symmetric square roots (k, k, P) of `matrices` (P, k, k)."""
+    values, vectors = np.linalg.eigh(matrices)
+    return np.asarray(((vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT).transpose(1, 2, 0))
+
+
+def _leading_functions(
+    targets: Array, values: Array, usable: Array, weights: Array, count: int
+) -> tuple[Array, Array]:
+    """Up to `count` functions, as weights on the basis, and the loadings of `targets` on 1 and on them.
+
+    The functions have mean zero, and each is as large as its part in the targets.
+    """
+    levels = targets @ weights
+    if not usable.any():
+        return np.empty((0, len(values))), levels[:, None]
+    means, roots = values[usable] @ weights, np.sqrt(weights)
+    left, sizes, modes = np.linalg.svd((values[usable] - means[:, None]) * roots, full_matrices=False)
+    shrunk = sizes / (sizes**2 + _RIDGE)
+    fitted = ((targets - levels[:, None]) * roots) @ modes.T * (sizes * shrunk)
+    others = np.diag(_FREEDOM * np.linalg.norm(fitted) * sizes / sizes[0])
+    loadings, amplitudes, directions = np.linalg.svd(np.vstack([fitted, others]), full_matrices=False)
+    keep = np.flatnonzero(amplitudes[:count] > _NEGLIGIBLE)
+    functions = np.zeros((len(keep), len(values)))
+    functions[:, usable] = (amplitudes[:, None] * directions)[keep] / np.maximum(sizes, 1e-12) @ left.T
+    functions[:, 0] = -functions[:, usable] @ means
+    return functions, np.column_stack([levels, loadings[: len(targets), keep]])

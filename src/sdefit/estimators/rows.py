@@ -1,0 +1,33 @@
+"""What the kinds of rows share."""
+
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+from sdefit.model.learned import LearnedSDE
+
+
+class TooLittleData(ValueError):
+    """The experiments give no rows of this kind."""
+
+
+class Effort(Enum):
+    """How much of the data to use. Only `ALL` takes time that grows with it."""
+
+    GLANCE = auto()
+    SAMPLE = auto()
+    ALL = auto()
+
+
+def extremes_first(z: Array) -> Array:
+    """The inputs (D, P), after a copy of the points at which some input is least or greatest."""
+    return np.hstack([z[:, z.argmin(1)], z[:, z.argmax(1)], z])
+
+
+def series_weight(pilot: LearnedSDE, step: Any) -> Any:
+    """One where a series in the drift's mean slope holds over `step`, fading to zero where it does not."""
+    slope = pilot.drift_field.slope[:, pilot.domain.states]
+    square = (float(np.abs(np.linalg.eigvals(slope)).max()) / 2 * step) ** 2
+    return 1 / (1 + square * square)

@@ -1,0 +1,86 @@
+"""The hyperparameters that a user may pin. Whatever is left as None is chosen from the data."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sdefit.compute.arrays import Array
+from sdefit.compute.limits import MAX_CENTRES
+from sdefit.data.experiment import Names
+from sdefit.terms.radial import KERNELS
+
+Method: TypeAlias = Literal["auto", "transition", "weak", "strong"]
+Structure: TypeAlias = Literal["auto", "constant", "scalar", "diagonal", "full"]
+Constraint: TypeAlias = Literal["soft", "hard"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of `fit`, checked. `fit` documents them."""
+
+    diffusion: Structure = "auto"
+    constraint: Constraint = "soft"
+    kernel: str = "gaussian"
+    length_scales: ArrayLike | Mapping[str, float] | None = None
+    ridge: float | None = None
+    centres: int | None = None
+    floor: ArrayLike | None = None
+    sensor_noise: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("diffusion", self.diffusion, ("auto", "constant", "scalar", "diagonal", "full"))
+        check_choice("constraint", self.constraint, ("soft", "hard"))
+        check_choice("kernel", self.kernel, tuple(KERNELS))
+        if self.ridge is not None and not (
+            isinstance(self.ridge, numbers.Real) and 0 < float(self.ridge) < np.inf
+        ):
+            raise ValueError(f"ridge must be positive and finite, not {self.ridge}")
+        if self.centres is not None and not (
+            isinstance(self.centres, numbers.Integral) and 1 <= self.centres <= MAX_CENTRES
+        ):
+            raise ValueError(
+                f"centres must be a whole number between 1 and {MAX_CENTRES}, not {self.centres}: "
+                "the solve grows with its cube"
+            )
+
+    def scales_for(self, names: Names) -> Array | None:
+        """The pinned length scale of each input, in the data's units. Infinity drops the input."""
+        given = self.length_scales
+        if given is None:
+            return None
+        if isinstance(given, Mapping):
+            if set(given) != set(names.inputs):
+                raise ValueError(f"length_scales must name each of {list(names.inputs)}, not {list(given)}")
+            given = [given[name] for name in names.inputs]
+        scales = one_each(given, "length_scales", names.inputs)
+        if not (scales > 0).all():
+            raise ValueError(f"length_scales must be positive (inf drops an input), not {scales.tolist()}")
+        return scales
+
+    def per_state(self, name: Literal["floor", "sensor_noise"], names: Names) -> Array | None:
+        """A pinned `floor` or `sensor_noise`, with one value for each state."""
+        given = getattr(self, name)
+        if given is None:
+            return None
+        values = one_each(given, name, names.state)
+        if not ((values >= 0) & (values < np.inf)).all():
+            raise ValueError(f"{name} must be zero or positive, and finite, not {values.tolist()}")
+        return values
+
+
+def one_each(given: ArrayLike, name: str, labels: tuple[str, ...]) -> Array:
+    values = np.asarray(given, dtype=float)
+    if values.shape not in ((), (len(labels),)):
+        raise ValueError(
+            f"{name} must be one number, or one for each of {list(labels)}, not {values.tolist()}"
+        )
+    return np.full(len(labels), values)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,1 +1,0 @@
-"""From experiments to a learned SDE: terms, rows, normal equations, selection, solve."""

@@ -1,1 +1,0 @@
-"""Kernels, the feature basis, and the threads and devices that evaluate them."""

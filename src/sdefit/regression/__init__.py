@@ -1,0 +1,1 @@
+"""Bayesian ridge regression from normal equations: evidence, selection and constraints."""

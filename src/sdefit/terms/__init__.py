@@ -1,0 +1,1 @@
+"""The terms that learned functions are sums of, and their features."""
