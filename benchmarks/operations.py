@@ -20,7 +20,10 @@ from sdefit.compute.parallel import block_slices, serial_blas, thread_count
 from sdefit.data.domain import Domain
 from sdefit.model.field import Field
 from sdefit.terms.basis import Basis
+from sdefit.terms.kernels import Kernels
+from sdefit.terms.polynomials import Monomials
 from sdefit.terms.radial import KERNELS
+from sdefit.terms.waves import Waves
 
 CONTROLS, TIMES = 4, 34
 SIZES = {"small": (100, 1000), "large": (1000, 20_000)}  # paths under each control, and paths to simulate
@@ -126,9 +129,8 @@ def kernel_loop(centres=250, inputs=4, count=400_000):
     rng = np.random.default_rng(0)
     z, none = rng.normal(size=(inputs, count)), np.empty((0, 2))
     points = rng.normal(size=(centres, inputs))
-    basis = Basis(
-        Domain.around(z, 2), KERNELS["gaussian"], np.zeros((1, 3), int), points, 0.5 + 0 * points, none
-    )
+    kernels = Kernels(KERNELS["gaussian"], points, 0.5 + 0 * points)
+    basis = Basis(Domain.around(z, 2), (Monomials(np.zeros((1, 3), int)), kernels, Waves(none)))
     field = Field(
         basis, rng.normal(size=(2, basis.size)), np.zeros((2, inputs)), np.empty((2, basis.size, 0))
     )
@@ -136,7 +138,7 @@ def kernel_loop(centres=250, inputs=4, count=400_000):
     powers, exponent = np.ones((1 + 2 * inputs, blocks[0].stop)), np.empty((centres, blocks[0].stop))
     values = np.empty_like(exponent)
     steps = (  # the two products and the exponential, each alone, in cache, and with nothing to allocate
-        lambda: np.matmul(basis.exponent_matrix, powers, out=exponent),
+        lambda: np.matmul(kernels.exponent_matrix, powers, out=exponent),
         lambda: np.exp(exponent, out=values),
         lambda: field.weights[:, 1:] @ values,
     )

@@ -7,7 +7,10 @@ from sdefit.data.domain import Domain
 from sdefit.model.field import Field
 from sdefit.model.record import Record
 from sdefit.terms.basis import Basis, Products
+from sdefit.terms.kernels import Kernels
+from sdefit.terms.polynomials import Monomials
 from sdefit.terms.radial import KERNELS
+from sdefit.terms.waves import Waves
 
 
 def random_model(*, diffusion="full", kernel="gaussian", centres=12, n=2, d=1, waves=1, seed=0):
@@ -17,8 +20,8 @@ def random_model(*, diffusion="full", kernel="gaussian", centres=12, n=2, d=1, w
     support[0] = rng.uniform(0, 10, 300)
     domain = Domain.around(support, n)
     monomials = np.array([[0, 0, 0], *([i, 0, 0] for i in range(2, size + 1)), [2, size, 0], [2, 2, 2]])
-    bumps = rng.normal(size=(centres, size)), rng.uniform(0.3, 1, (centres, size))
-    basis = Basis(domain, KERNELS[kernel], monomials, *bumps, rng.uniform(1, 3, (waves, 2)))
+    kernels = Kernels(KERNELS[kernel], rng.normal(size=(centres, size)), rng.uniform(0.3, 1, (centres, size)))
+    basis = Basis(domain, (Monomials(monomials), kernels, Waves(rng.uniform(1, 3, (waves, 2)))))
 
     def field(features, weights, slope):
         return Field(features, weights, slope, 0.02 * rng.normal(size=(*weights.shape, 3)))

@@ -7,7 +7,10 @@ from sdefit.data.domain import Domain
 from sdefit.model.field import Field
 from sdefit.model.record import Record
 from sdefit.terms.basis import Basis, Products
+from sdefit.terms.kernels import Kernels
+from sdefit.terms.polynomials import Monomial, Monomials
 from sdefit.terms.radial import KERNELS
+from sdefit.terms.waves import Waves
 
 
 def random_model(*, products=False, kernel="gaussian"):
@@ -15,8 +18,8 @@ def random_model(*, products=False, kernel="gaussian"):
     rng = np.random.default_rng(0)
     support = rng.normal(size=(4, 50))
     monomials = np.array([[0, 0, 0], [2, 0, 0], [3, 4, 0]])
-    bumps = rng.normal(size=(5, 4)), rng.random((5, 4))
-    basis = Basis(Domain.around(support, 2), KERNELS[kernel], monomials, *bumps, rng.random((1, 2)))
+    kernels = Kernels(KERNELS[kernel], rng.normal(size=(5, 4)), rng.random((5, 4)))
+    basis = Basis(Domain.around(support, 2), (Monomials(monomials), kernels, Waves(rng.random((1, 2)))))
 
     def field(features, outputs):
         weights = 0.1 * rng.normal(size=(outputs, features.size))
@@ -38,10 +41,7 @@ def random_model(*, products=False, kernel="gaussian"):
 def relaxation_model(names):
     """dx = (u − x) dt + 0.5 dW, for t in [0, 10] and x and u in [−10, 10]."""
     domain = Domain(1, np.zeros(3), np.ones(3), np.array([0.0, -10, -10]), np.full(3, 10.0))
-    monomials = np.array([[0, 0, 0], [2, 0, 0], [3, 0, 0]])
-    basis = Basis(
-        domain, KERNELS["gaussian"], monomials, np.empty((0, 3)), np.empty((0, 3)), np.empty((0, 2))
-    )
+    basis = Basis.of(map(Monomial, [(), (1,), (2,)]), domain, KERNELS["gaussian"])
     drift, diffusion = (
         Field(basis, np.array([weights]), np.zeros((1, 3)), np.zeros((1, 3, 0)))
         for weights in ([0.0, -1, 1], [0.25, 0, 0])

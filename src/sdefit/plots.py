@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sdefit.compute.arrays import Seed
+from sdefit.data.domain import state_input
 from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.model.sde import SDE
 from sdefit.reporting.axes import axes_or_new, index_of, legend
@@ -112,7 +113,7 @@ def diffusion_map(
     """An entry of the diffusion as colours in the plane of two states, in the cells that hold data."""
     dynamics = _dynamics(model, runs)
     entry, (across, up), ax = _entry(dynamics, state, other), _plane(dynamics, states), axes_or_new(ax)
-    entry.draw_map(ax, (1 + across, 1 + up))
+    entry.draw_map(ax, (state_input(across), state_input(up)))
     return ax
 
 

@@ -51,10 +51,10 @@ def device_arrays(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
     seen, pieces = [], Basis.pieces
 
-    def watched(self, z, clipped):
+    def watched(self, z, clipped, xp):
         if not isinstance(z, np.ndarray):
             seen.append(z.shape[1])
-        return pieces(self, z, clipped)
+        return pieces(self, z, clipped, xp)
 
     monkeypatch.setattr(Basis, "pieces", watched)
     return seen

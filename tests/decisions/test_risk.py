@@ -76,7 +76,7 @@ def test_running_cost_between_sparse_times(control, expected):
 
 def test_error_bars_count_the_models_and_not_only_the_paths():
     model = random_model(diffusion="constant")
-    model.drift_field.spread[:] *= 10
+    model.drift_field.covariance_factor[:] *= 10
 
     def assess(uncertainty):
         options = {"loss": position, "control": 0, "n_paths": 3200, "rng": 0, "warn": False}

@@ -49,10 +49,10 @@ def test_the_limit_on_leaving_holds_and_costs_information():
 
 def test_information_and_exit_chance_of_a_random_walk_with_an_uncertain_drift():
     model = random_model(diffusion="constant", centres=0, waves=0)
-    spread = np.zeros_like(model.drift_field.spread)
+    spread = np.zeros_like(model.drift_field.covariance_factor)
     spread[1, 0, 0] = 0.3
-    drift = replace(model.drift_field, weights=0 * model.drift_field.weights, spread=spread)
-    noise = replace(model.diffusion_field, spread=0 * model.diffusion_field.spread)
+    drift = replace(model.drift_field, weights=0 * model.drift_field.weights, covariance_factor=spread)
+    noise = replace(model.diffusion_field, covariance_factor=0 * model.diffusion_field.covariance_factor)
     walk, box = replace(model, drift_field=drift, diffusion_field=noise), (-np.inf, [0.5, np.inf])
     best = sdefit.suggest(
         walk, [0, 0], [1, 2], bounds=(0, 0), safe_box=box, max_exit_chance=1, n_paths=7, rng=0

@@ -85,7 +85,7 @@ def test_the_cone_solution_meets_the_optimality_conditions(seed, orders, free):
     size = free + edges[-1]
     posterior = Posterior(rng.normal(size=size), rng.normal(size=(size, size + 3)) * 10 ** rng.uniform(-2, 1))
     weights = constrain_to_cones(posterior, orders)
-    precision = np.linalg.inv(posterior.spread @ posterior.spread.T)
+    precision = np.linalg.inv(posterior.covariance_factor @ posterior.covariance_factor.T)
     gradient = precision @ (weights - posterior.mean) / np.linalg.norm(precision, 2)
     np.testing.assert_allclose(gradient[:free], 0, atol=1e-9)
     blocks = (np.split(vector[free:], edges[:-1]) for vector in (weights, gradient))
@@ -107,17 +107,17 @@ def one_cone_for_each_point(posterior, layout, points, floor):
     for output, span in zip(layout.outputs, layout.spans, strict=True):
         if not output.is_drift:
             packed[:, :, span] = pack(output.pattern)[:, None] * features[output.columns].T[:, None]
-    size, options = posterior.spread.shape[1], clarabel.DefaultSettings()
+    size, options = posterior.covariance_factor.shape[1], clarabel.DefaultSettings()
     options.verbose = False
     solution = clarabel.DefaultSolver(
         sparse.csc_matrix(np.eye(size)),
         np.zeros(size),
-        sparse.csc_matrix(-(packed @ posterior.spread).reshape(-1, size)),
+        sparse.csc_matrix(-(packed @ posterior.covariance_factor).reshape(-1, size)),
         (packed @ posterior.mean - pack(np.diag(floor))).ravel(),
         [clarabel.PSDTriangleConeT(2)] * points.shape[1],
         options,
     ).solve()
-    return posterior.mean + posterior.spread @ solution.x
+    return posterior.mean + posterior.covariance_factor @ solution.x
 
 
 @pytest.mark.parametrize("method", ["transition", "weak", "strong"])

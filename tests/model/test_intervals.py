@@ -69,7 +69,7 @@ def test_a_control_that_never_varied_has_an_unknown_effect():
 @pytest.mark.parametrize("diffusion", ["constant", "diagonal", "full"])
 def test_intervals_hold_their_share_of_the_drawn_models(diffusion):
     model, rng, point = random_model(diffusion=diffusion), np.random.default_rng(0), (2.0, [NEAR, FAR], 0.5)
-    model.diffusion_field.spread[:] /= 10
+    model.diffusion_field.covariance_factor[:] /= 10
     draws = [model.draw(rng) for _ in range(1000)]
     low, high = model.drift_interval(*point, level=0.8)
     drifts = np.array([draw.drift(*point) for draw in draws])
@@ -160,10 +160,10 @@ def test_the_strong_form_admits_that_it_has_no_uncertainty():
 
 def test_forecast_intervals_of_a_random_walk_with_an_uncertain_drift():
     model = random_model(diffusion="constant", centres=0, waves=0)
-    spread = np.zeros_like(model.drift_field.spread)
+    spread = np.zeros_like(model.drift_field.covariance_factor)
     spread[0, 0, 0] = 0.3
-    drift = replace(model.drift_field, weights=0 * model.drift_field.weights, spread=spread)
-    noise = replace(model.diffusion_field, spread=0 * model.diffusion_field.spread)
+    drift = replace(model.drift_field, weights=0 * model.drift_field.weights, covariance_factor=spread)
+    noise = replace(model.diffusion_field, covariance_factor=0 * model.diffusion_field.covariance_factor)
     walk, options = replace(model, drift_field=drift, diffusion_field=noise), {"control": 0, "n_paths": 4000}
     one, mean, share = (
         walk.forecast_interval([0, 0], [1, 2], of=of, **options)

@@ -18,6 +18,9 @@ def assert_same(a, b):
         for field in dataclasses.fields(a):
             if field.name != "settings":
                 assert_same(getattr(a, field.name), getattr(b, field.name))
+    elif isinstance(a, tuple):
+        for pair in zip(a, b, strict=True):
+            assert_same(*pair)
     else:
         np.testing.assert_array_equal(a, b, strict=True)
 

@@ -10,7 +10,7 @@ from sdefit import Experiment
 from sdefit.regression.conditioning import Conditioning
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.evidence import best_prior, gain_of
-from sdefit.regression.library import Bumps
+from sdefit.terms.kernels import NystromFeatures
 from sdefit.terms.radial import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::sdefit.ExtrapolationWarning")
@@ -59,7 +59,7 @@ def test_evidence_matches_the_dense_marginal_likelihood(seed):
 def test_a_joint_kernel_finds_each_scale_and_drops_an_idle_input(name):
     rng, kernel = np.random.default_rng(0), KERNELS[name]
     z = rng.uniform(-1.7, 1.7, (3000, 3))
-    term = Bumps.covering(kernel, z, np.full(3, 1.2), 250)
+    term = NystromFeatures.covering(kernel, z, np.full(3, 1.2), 250)
     design = term.whitening.T @ kernel(-0.5 * (((term.centres[:, None] - z) * term.rates) ** 2).sum(2)) / 0.1
     y = np.sin(2 * z[:, 0]) * np.cos(0.7 * z[:, 1]) / 0.1 + rng.normal(size=3000)
     rates = best_prior(term, design @ design.T, design @ y, 100.0, None).rates

@@ -1,16 +1,26 @@
 """A learned model as CasADi functions of native expressions, which it can differentiate and compile."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import casadi
 import numpy as np
 
-from sdefit.data.domain import TIME
-from sdefit.model.field import Field
+from sdefit.data.domain import in_input_order
 from sdefit.model.learned import LearnedSDE
-from sdefit.terms.basis import Features, Products
 
 _SIGN_ITERATIONS = 45  # enough for eigenvalues down to 1e-7 of the largest
+# The part of the array API that features use, for CasADi's expressions. Integer arrays are indices.
+_SYMBOLIC = SimpleNamespace(
+    asarray=lambda a: a.tolist() if a.dtype.kind in "iu" else casadi.sparsify(casadi.DM(a)),
+    empty=lambda shape, dtype: casadi.SX(*shape),
+    take=lambda a, rows, axis: a[rows, :],
+    concat=casadi.vcat,
+    minimum=casadi.fmin,
+    maximum=casadi.fmax,
+    float64=None,
+    **{name: getattr(casadi, name) for name in ("exp", "log", "sqrt", "cos", "sin", "tanh")},
+)
 
 
 class Functions(NamedTuple):
@@ -27,45 +37,20 @@ def to_casadi(model: LearnedSDE) -> Functions:
     if model.departure:
         raise ValueError("a drawn model cannot be converted; pass the model that it was drawn from")
     sizes = {"t": 1, "x": model.domain.n_states, "u": model.domain.n_controls}
-    inputs = [casadi.SX.sym(name, size) for name, size in sizes.items()]
-    z = casadi.vertcat(*inputs)
+    t, x, u = inputs = [casadi.SX.sym(name, size) for name, size in sizes.items()]
+    z = casadi.vcat(in_input_order(t, [x], [u]))
+    drift = model.drift_field.evaluate(z, _SYMBOLIC)
     return Functions(
-        casadi.Function("drift", inputs, [casadi.densify(_field(model.drift_field, z))], list(sizes), ["b"]),
+        casadi.Function("drift", inputs, [casadi.densify(drift)], list(sizes), ["b"]),
         casadi.Function("diffusion", inputs, [casadi.densify(_diffusion(model, z))], list(sizes), ["a"]),
     )
-
-
-def _sparse(matrix: Any) -> Any:
-    return casadi.sparsify(casadi.DM(matrix))
-
-
-def _field(field: Field, z: Any) -> Any:
-    low, high = field.features.domain.box
-    clipped = casadi.fmin(casadi.fmax(z, low), high)
-    inside = _sparse(field.weights) @ _features(field.features, z, clipped)
-    return inside + _sparse(field.slope) @ (z - clipped)
-
-
-def _features(features: Features, z: Any, clipped: Any) -> Any:
-    if isinstance(features, Products):
-        factors = _sparse(features.mixing) @ _features(features.basis, z, clipped)
-        first, second = (factors[index.tolist()] for index in features.pairs)
-        return first * second
-    mean, scale = features.domain.mean, features.domain.scale
-    y, time = (clipped - mean) / scale, (z[TIME] - mean[TIME]) / scale[TIME]
-    powers = casadi.vertcat(1, y, y * y)
-    terms = [powers[i] * powers[j] * powers[k] for i, j, k in features.monomials.tolist()]
-    if len(features.centres):
-        terms.append(features.kernel(_sparse(features.exponent_matrix) @ powers, casadi))
-    terms += [casadi.cos(rate * time + phase) for rate, phase in features.waves.tolist()]
-    return casadi.vertcat(*terms)
 
 
 def _diffusion(model: LearnedSDE, z: Any) -> Any:
     n = model.domain.n_states
     if not model.diffusion_field.inputs.any():
         return casadi.SX(model.diffusion(0.0, np.zeros(n), np.zeros(model.domain.n_controls)))
-    entries = _field(model.diffusion_field, z)
+    entries = model.diffusion_field.evaluate(z, _SYMBOLIC)
     if entries.numel() == n:
         return casadi.diag(casadi.fmax(entries, model.floor))
     matrix = casadi.blockcat([[entries[i] for i in row] for row in model.entry_of.tolist()])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sdefit.compute.arrays import Array, as_floats
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Names
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE
@@ -45,7 +46,8 @@ def linearize(model: SDE, x: ArrayLike, u: ArrayLike | None = None, *, t: float 
     names = model.names or Names.default(n, given.size)
     point = np.concatenate([state, np.full(len(names.control), given.ravel())])
     # python-control's own differences have a fixed size, which suits some units and not others.
-    nudges = 1e-5 * (model.domain.scale[1:] if isinstance(model, LearnedSDE) else 1 + np.abs(point))
+    sizes = np.delete(model.domain.scale, TIME) if isinstance(model, LearnedSDE) else 1 + np.abs(point)
+    nudges = 1e-5 * sizes
     above, below = (
         model.drift(t, z[:, :n], z[:, n:]) for z in (point + np.diag(nudges), point - np.diag(nudges))
     )

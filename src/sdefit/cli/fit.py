@@ -10,8 +10,8 @@ from sdefit.cli.arguments import NO_COLUMNS, Columns, Output
 from sdefit.cli.cluster import executor_at
 from sdefit.cli.outputs import check_output
 from sdefit.cli.terminal import progress, say
-from sdefit.compute.arrays import Device, device_namespace
-from sdefit.estimators.settings import Constraint, Method, Structure, check_choice
+from sdefit.compute.arrays import Device, check_choice, device_namespace
+from sdefit.model.record import Constraint, Method, Structure
 from sdefit.reporting.diagnosis import alarms
 from sdefit.terms.radial import KERNELS
 

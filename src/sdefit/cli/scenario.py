@@ -12,6 +12,7 @@ from sdefit.cli.outputs import TABLE_SUFFIXES, check_output
 from sdefit.cli.values import numbers, parse_times
 from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.controls import Constant, Control, as_control
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Experiment, check_same_system
 from sdefit.model.learned import LearnedSDE
 
@@ -53,7 +54,7 @@ class Scenario:
         names, domain = self.model.names, self.model.domain
         times = logged if self.times is None else parse_times(self.times, names)
         if (state := _one_each(self.x0, "--x0", names.state)) is not None:
-            states, runs, begin = state[None], [], domain.low[0] if times is None else times[0]
+            states, runs, begin = state[None], [], domain.low[TIME] if times is None else times[0]
         else:
             runs = _from_observation(self._read_x0(read_control), -np.inf if times is None else times[0])
             states = np.vstack([run.states[:, 0] if run.tracked else run.samples[0] for run in runs])
@@ -61,7 +62,7 @@ class Scenario:
         if times is None:
             times = max((run.times for run in runs), key=len, default=np.empty(0))
             if len(times) < 2:
-                times = np.linspace(begin, begin + domain.high[0] - domain.low[0], _DEFAULT_TIMES)
+                times = np.linspace(begin, begin + domain.high[TIME] - domain.low[TIME], _DEFAULT_TIMES)
         elif self.times is None and times[0] < begin < times[-1]:
             times = np.union1d(begin, times[times > begin])  # the log takes over at the first observation
         return states, times, runs

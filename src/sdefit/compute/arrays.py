@@ -1,6 +1,7 @@
 """Array types, input checks, scales, and the choice between NumPy and another array library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -44,6 +45,11 @@ def as_times(values: ArrayLike, name: str = "times") -> Array:
             f"{times[i]:g}; sort the data by time and remove repeated times"
         )
     return times
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def varies(samples: Array) -> Array:
@@ -100,3 +106,25 @@ def to_numpy(array: Any) -> Array:
     from array_api_compat import is_cupy_array
 
     return np.asarray(array.get() if is_cupy_array(array) else array)
+
+
+@dataclass(frozen=True)
+class StoredArrays:
+    """Those of a file's `arrays` whose names begin with `prefix`."""
+
+    arrays: Mapping[str, Array]
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.arrays
+
+    def take(self, key: str, *shape: int | None) -> Array:
+        """The array under `key`, if it is finite and has `shape`, in which None is any length."""
+        name, array = self.prefix + key, np.asarray(self.arrays[self.prefix + key])
+        if array.ndim != len(shape) or any(
+            a not in (None, b) for a, b in zip(shape, array.shape, strict=True)
+        ):
+            raise ValueError(f"{name} has shape {array.shape}, which does not fit the rest")
+        if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+            raise ValueError(f"{name} must hold finite numbers")
+        return array

@@ -1,12 +1,13 @@
 """The inputs `(t, x, u)`: the one place that orders them, and the box that the data spans."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sdefit.compute.arrays import Array, namespace, scale_of, varies
+from sdefit.compute.arrays import Array, Item, namespace, scale_of, varies
 
 TIME = 0
 # Nonlinear terms are trusted this far past the data, as a share of its range. A state's range ends in
@@ -20,6 +21,20 @@ def stack_inputs(t: Any, x: Any, u: Any) -> Any:
     z = namespace(x).empty((1 + n + u.shape[0], count), dtype=x.dtype)
     z[TIME, :], z[1 : 1 + n, :], z[1 + n :, :] = t, x, u
     return z
+
+
+def in_input_order(t: Item, x: Iterable[Item], u: Iterable[Item]) -> tuple[Item, ...]:
+    """One item for each input, such as its name."""
+    return (t, *x, *u)
+
+
+def state_input(state: Any) -> Any:
+    """The place among the inputs of a state, or of an array of them."""
+    return 1 + state
+
+
+def is_control(index: int, n_states: int) -> bool:
+    return index > n_states
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +69,10 @@ class Domain:
     def controls(self) -> slice:
         return slice(1 + self.n_states, self.size)
 
+    def split(self, z: Array) -> tuple[Array, Array, Array]:
+        """The `t` (P,), `x` (P, n) and `u` (P, d) of inputs (D, P), as a model's methods take them."""
+        return z[TIME], z[self.states].T, z[self.controls].T
+
     @property
     def varies(self) -> Array:
         return self.high > self.low
@@ -66,14 +85,14 @@ class Domain:
         margin *= self.high - self.low
         return (self.low - margin)[:, None], (self.high + margin)[:, None]
 
-    def clip(self, z: Any) -> Any:
+    def clip(self, z: Any, xp: Any = None) -> Any:
         if isinstance(z, np.ndarray):  # the method skips the function's dispatch, which a single state feels
             return z.clip(*self.box)
-        xp, (low, high) = namespace(z), self.box
+        xp, (low, high) = xp or namespace(z), self.box
         return xp.minimum(xp.maximum(z, xp.asarray(low)), xp.asarray(high))
 
-    def standardise(self, z: Any) -> Any:
-        xp = namespace(z)
+    def standardise(self, z: Any, xp: Any = None) -> Any:
+        xp = xp or namespace(z)
         y = z - xp.asarray(self.mean[:, None])
         y /= xp.asarray(self.scale[:, None])
         return y

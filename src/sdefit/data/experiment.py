@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sdefit.compute.arrays import Array, as_floats, as_times
 from sdefit.compute.limits import MAX_CONTROLS, MAX_STATES
 from sdefit.data.controls import Control, ControlLike, as_control
+from sdefit.data.domain import in_input_order
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Names:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return (self.time, *self.state, *self.control)
+        return in_input_order(self.time, self.state, self.control)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -202,7 +203,7 @@ def check_same_system(expected: Names, found: Names, what: str) -> None:
     """Raise where columns cannot be matched by position. Unnamed columns match any."""
     shapes = [(len(names.state), len(names.control)) for names in (expected, found)]
     named = all(names != Names.default(*shapes[0]) for names in (expected, found))
-    columns = [[name.casefold() for name in names.inputs[1:]] for names in (expected, found)]
+    columns = [[name.casefold() for name in (*names.state, *names.control)] for names in (expected, found)]
     reordered = any(
         name in columns[0] and columns[0][i] != name for i, name in enumerate(columns[1][: len(columns[0])])
     )

@@ -9,7 +9,7 @@ from sdefit.model.sde import SDE
 from sdefit.model.stepping import Batch, DivergenceError, natural_step
 
 _MOST_PIECES = 100
-_SCOUTS = 64  # paths that find the step
+_PILOT_PATHS = 64  # paths that find the step
 _LONGER_STEPS = 2.5  # than the simulator's: an optimum is far less sensitive than the objective's value
 
 
@@ -42,7 +42,7 @@ def search_step(model: SDE, starts: Array, control: Sampled) -> float:
     """How long a step may be, for paths from `starts` under controls like this one."""
     stops = np.linspace(control.times[0], control.times[-1], 21)
     try:
-        batch = Batch(model, starts[:_SCOUTS], control, np.random.SeedSequence(0))
+        batch = Batch(model, starts[:_PILOT_PATHS], control, np.random.SeedSequence(0))
         return _LONGER_STEPS * natural_step(batch, np.union1d(stops, control.breaks(stops)))
     except DivergenceError:  # under this control; another may hold the system
         return float(stops[-1] - stops[0]) / 100

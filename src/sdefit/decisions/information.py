@@ -92,8 +92,8 @@ class Information:
         field = model.drift_field
         on_data = field.features.values(model.support[:, :500])
         self.directions = []
-        for doubt in field.doubt:
-            used = doubt[:, doubt.any(0)]
+        for factor in field.widened_factor:
+            used = factor[:, factor.any(0)]
             self.directions.append(used @ np.linalg.svd(on_data.T @ used, False)[2][:_DIRECTIONS].T)
 
     def __call__(self, inputs: Array) -> Array:
@@ -105,17 +105,19 @@ class Information:
         noise = diagonal_of(model.diffusion_at(z)) + 2 * model.sensor_noise[:, None] ** 2 / self.interval
         total = np.zeros(shape[0])
         for i, (directions, size) in enumerate(zip(self.directions, model.discrepancy.sizes, strict=False)):
-            doubts = np.vstack([directions.T @ features, size * waves]).T.reshape(*shape, -1)
+            loadings = np.vstack([directions.T @ features, size * waves]).T.reshape(*shape, -1)
             variance = np.broadcast_to(noise[i], z.shape[1]).reshape(*shape, 1) * self.interval
             variance = variance + (1e-4 * size * self.interval) ** 2 + 1e-300  # no state is read exactly
-            rows = self._rows(doubts * self.interval, variance, z[1 + i].reshape(*shape, 1))
+            rows = self._rows(
+                loadings * self.interval, variance, z[model.domain.states][i].reshape(*shape, 1)
+            )
             gram = rows.mT @ rows
             total += np.linalg.slogdet(np.eye(gram.shape[-1]) + gram).logabsdet.mean(1) / 2
         return np.where(finite & np.isfinite(total), total, -np.inf)
 
     def _rows(self, moves: Array, variance: Array, states: Array) -> Array:
         """Rows (C, experiments, rows, ξ), from each step's `moves` (C, paths, times, ξ) and their noise."""
-        if "transition" not in self.model.record.method:  # a snapshot shows only how the mean has moved
+        if not self.model.record.from_paths:  # a snapshot shows only how the mean has moved
             blur = (2 * states.var(1) + variance.mean(1)) / self.n_paths
             return np.asarray(moves.mean(1) / np.sqrt(blur))[:, None]
         together = 2 ** int(np.log2(min(self.n_paths, STUDIED_PATHS)))

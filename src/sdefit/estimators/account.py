@@ -12,7 +12,6 @@ from sdefit.estimators.settings import Settings
 from sdefit.estimators.sources import Rows
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
-from sdefit.regression.library import describe
 from sdefit.regression.selection import Choice
 
 
@@ -32,8 +31,9 @@ def with_record(outcome: Outcome, rows: Rows, settings: Settings, n_experiments:
 
 def terms_in_words(choices: list[Choice], model: LearnedSDE) -> dict[str, list[str]]:
     return {
-        _output_name(choice.menu.pattern, model.names): [
-            describe(term, prior.rates, model.domain, model.names) for term, prior in choice.priors.items()
+        _output_name(choice.library.pattern, model.names): [
+            term.describe(prior.rates, model.domain, model.names.inputs)
+            for term, prior in choice.priors.items()
         ]
         for choice in choices
         if choice.priors
@@ -49,12 +49,12 @@ def _output_name(pattern: Array, names: Names) -> str:
 
 def _structure_in_use(choices: list[Choice], settings: Settings) -> str:
     """The simplest description of the diffusion, unless the user named one."""
-    kept = [choice for choice in choices if not choice.menu.is_drift and choice.priors]
+    kept = [choice for choice in choices if not choice.library.is_drift and choice.priors]
     if settings.diffusion != "auto":
         return settings.diffusion
     if not any(choice.inputs for choice in kept):
         return "constant"
-    if any(not choice.menu.pattern.trace() for choice in kept):
+    if any(not choice.library.pattern.trace() for choice in kept):
         return "full"
     return "scalar" if len(kept) == 1 else "diagonal"
 
@@ -64,8 +64,8 @@ def _settings_in_use(outcome: Outcome, rows: Rows, settings: Settings) -> dict[s
     model, rates = outcome.model, outcome.finest_rates
     scales = np.divide(model.domain.scale, rates, out=np.full(len(rates), np.inf), where=rates > 0)
     ridges = [
-        rows.typical_size(menu.pattern) ** 2 / (prior.variance * outcome.n_rows)
-        for menu, _, prior in outcome.kernels
+        rows.typical_size(library.pattern) ** 2 / (prior.variance * outcome.n_rows)
+        for library, _, prior in outcome.kernels
         if prior.variance > 0
     ]
     return {

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Device, device_namespace
+from sdefit.compute.arrays import Device, check_choice, device_namespace
 from sdefit.compute.parallel import Executor, serial_blas
 from sdefit.data.experiment import Experiment, as_experiments
 from sdefit.data.shards import Shard
-from sdefit.estimators.settings import Constraint, Method, Settings, Structure, check_choice
+from sdefit.estimators.settings import Settings
 from sdefit.estimators.strong.options import StrongOptions
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.record import Constraint, Method, Structure
 
 
 def fit(
@@ -61,7 +62,7 @@ def fit(
     **strong_options
         For `method="strong"`: frame, bandwidth, time_bandwidth, time_ridge, points and sampling.
     """
-    check_choice("method", method, ("auto", "transition", "weak", "strong"))
+    check_choice("method", method, get_args(Method))
     settings = Settings(diffusion, constraint, kernel, length_scales, ridge, centres, floor, sensor_noise)
     _check_options(strong_options, method)
     device_namespace(device)

@@ -8,11 +8,12 @@ from sdefit.estimators.account import with_record
 from sdefit.estimators.hard.fit import harden_search
 from sdefit.estimators.redundancy import Redundancy
 from sdefit.estimators.search import Search
-from sdefit.estimators.settings import Method, Settings
+from sdefit.estimators.settings import Settings
 from sdefit.estimators.sources import rows_from
 from sdefit.estimators.strong.fit import fit_strong
 from sdefit.estimators.strong.options import StrongOptions
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.record import Method
 
 
 def learn(

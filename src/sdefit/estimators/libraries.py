@@ -1,4 +1,4 @@
-"""Which terms to offer at each round of the search."""
+"""The library of candidate terms for each output, at each round of the search."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,9 +10,13 @@ from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME, Domain
 from sdefit.estimators.settings import Settings
 from sdefit.regression.layout import entry_patterns
-from sdefit.regression.library import CONSTANT, Bumps, Menu, Monomial, Term, Wave, is_affine, is_joint
+from sdefit.regression.library import Library
 from sdefit.regression.selection import Choice
+from sdefit.terms.kernels import NystromFeatures, has_length_scales, is_joint
+from sdefit.terms.polynomials import CONSTANT, Monomial
+from sdefit.terms.protocol import Term, is_affine
 from sdefit.terms.radial import KERNELS
+from sdefit.terms.waves import Wave
 
 _CURVE_DETAIL = 10.0  # length scales across the range of one input, to begin with
 _DETAILS = (1.25, 2.5, 5.0, 10.0, 20.0, 40.0)
@@ -21,54 +25,54 @@ _MOST_CENTRES = 250
 _SHORTEST_FIRST_RATE = 5.0
 _MOST_JOINT_INPUTS = 6
 _MOST_CUBIC_INPUTS = 5
-_MOST_COUPLED_STATES = 3  # above it, a diffusion's off-diagonal entries get the short menu
+_MOST_COUPLED_STATES = 3  # above it, a diffusion's off-diagonal entries get the short library
 
 
-class Menus:
+class Libraries:
     """Builds terms over a sample of the inputs, and shares each between the outputs."""
 
     def __init__(self, domain: Domain, support: Array, settings: Settings) -> None:
         self.domain, self.settings, self.kernel = domain, settings, KERNELS[settings.kernel]
         self.points = domain.standardise(support).T
         self.inputs = np.flatnonzero(domain.varies).tolist()
-        self._curves: dict[tuple[int, float], Bumps] = {}
-        self._joint: dict[tuple[bytes, int], Bumps] = {}
+        self._curves: dict[tuple[int, float], NystromFeatures] = {}
+        self._joint: dict[tuple[bytes, int], NystromFeatures] = {}
 
-    def affine(self) -> list[Menu]:
+    def affine(self) -> list[Library]:
         """A linear drift and a constant diffusion: enough to measure the noise."""
         n, structure = self.domain.n_states, self.settings.diffusion
         linear = (CONSTANT, *self._linear())
         patterns = [np.eye(n)] if structure == "scalar" else entry_patterns(n, full=structure != "diagonal")
         return [
-            *(Menu(pattern, linear, (CONSTANT,)) for pattern in np.eye(n)),
+            *(Library(pattern, linear, (CONSTANT,)) for pattern in np.eye(n)),
             *(
-                Menu(pattern, (CONSTANT,), (CONSTANT,) if pattern.trace() or structure != "auto" else ())
+                Library(pattern, (CONSTANT,), (CONSTANT,) if pattern.trace() or structure != "auto" else ())
                 for pattern in patterns
             ),
         ]
 
-    def polynomial(self, degree: int) -> list[Menu]:
+    def polynomial(self, degree: int) -> list[Library]:
         """A drift that must take every monomial up to `degree`."""
         simple = self._simple(self.inputs, [])
-        terms = (CONSTANT, *(t for t in simple if isinstance(t, Monomial) and len(t.inputs) <= degree))
-        return [Menu(pattern, terms, terms) for pattern in np.eye(self.domain.n_states)]
+        terms = (CONSTANT, *(t for t in simple if t.degree <= degree))
+        return [Library(pattern, terms, terms) for pattern in np.eye(self.domain.n_states)]
 
-    def parabolic(self, choices: Sequence[Choice]) -> list[Menu]:
+    def parabolic(self, choices: Sequence[Choice]) -> list[Library]:
         """Variances that may grow with each input or its square, which a few far points cannot bend."""
         terms = [Monomial(term.inputs * degree) for term in self._linear() for degree in (1, 2)]
-        return [self._offer(c.menu, terms) if c.menu.pattern.trace() else c.menu for c in choices]
+        return [self._offer(c.library, terms) if c.library.pattern.trace() else c.library for c in choices]
 
-    def fixed(self, rates: Array) -> list[Menu]:
+    def fixed(self, rates: Array) -> list[Library]:
         """One kernel with the pinned length scales, beside the affine terms."""
         kernel = (self._covering(rates, _MOST_CENTRES),) if rates.any() else ()
         return [
-            replace(menu, terms=(*menu.terms, *kernel), required=(*menu.terms, *kernel))
-            if menu.is_drift or (self.settings.diffusion != "constant" and menu.required)
-            else menu
-            for menu in self.affine()
+            replace(library, terms=(*library.terms, *kernel), required=(*library.terms, *kernel))
+            if library.is_drift or (self.settings.diffusion != "constant" and library.required)
+            else library
+            for library in self.affine()
         ]
 
-    def wide(self, choices: Sequence[Choice], frequencies: Iterable[float]) -> list[Menu]:
+    def wide(self, choices: Sequence[Choice], frequencies: Iterable[float]) -> list[Library]:
         """Every simple term of every input."""
         terms = [
             *self._simple(self.inputs, [c for c in choices if wants_detail([c])]),
@@ -76,28 +80,28 @@ class Menus:
         ]
         if 1 < len(self.inputs) <= _MOST_JOINT_INPUTS:
             terms.append(self._covering(self._first_rates(self.inputs, None), _FIRST_CENTRES))
-        return [self._offer(choice.menu, terms) for choice in choices]
+        return [self._offer(choice.library, terms) for choice in choices]
 
     def finer(
         self, choices: Sequence[Choice], frequencies: Sequence[float], *, every_input: bool
-    ) -> list[Menu]:
+    ) -> list[Library]:
         """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
-        menus = []
+        libraries = []
         for choice in choices:
             inputs = self.inputs if every_input else self._used(choice)
             terms = self._own(choice, inputs, frequencies)
             if len(inputs) > 1 and any(map(is_joint, choice.priors)):
                 terms.append(self._finer_joint(choice, choices, inputs))
             elif 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors)):
-                limit = _SECOND_CENTRES if choice.menu.is_drift else _FIRST_CENTRES
+                limit = _SECOND_CENTRES if choice.library.is_drift else _FIRST_CENTRES
                 terms.append(self._covering(self._first_rates(inputs, choice), limit))
-            menus.append(self._offer(choice.menu, terms))
-        return menus
+            libraries.append(self._offer(choice.library, terms))
+        return libraries
 
-    def settled(self, choices: Sequence[Choice], frequencies: Sequence[float]) -> list[Menu]:
+    def settled(self, choices: Sequence[Choice], frequencies: Sequence[float]) -> list[Library]:
         """The terms that were chosen, and the same inputs' simple ones, which more data may call for."""
         return [
-            self._offer(c.menu, [*self._own(c, self._used(c), frequencies), *filter(is_joint, c.priors)])
+            self._offer(c.library, [*self._own(c, self._used(c), frequencies), *filter(is_joint, c.priors)])
             for c in choices
         ]
 
@@ -107,16 +111,16 @@ class Menus:
     def _own(self, choice: Choice, inputs: Sequence[int], frequencies: Sequence[float]) -> list[Term]:
         return [*self._simple(inputs, [choice]), *map(Wave, frequencies if TIME in choice.inputs else ())]
 
-    def _offer(self, menu: Menu, terms: Sequence[Term]) -> Menu:
-        if not menu.is_drift:
+    def _offer(self, library: Library, terms: Sequence[Term]) -> Library:
+        if not library.is_drift:
             if self.settings.diffusion == "constant":
-                return menu
-            if not menu.pattern.trace() and self.domain.n_states > _MOST_COUPLED_STATES:
+                return library
+            if not library.pattern.trace() and self.domain.n_states > _MOST_COUPLED_STATES:
                 terms = terms if self.settings.diffusion == "full" else []
             # Noise seldom grows faster than linearly, and a cube that fits goes far wrong off the data.
-            terms = [term for term in terms if not (isinstance(term, Monomial) and len(term.inputs) > 2)]
-        linear = self._linear() if menu.is_drift else []
-        return replace(menu, terms=tuple(dict.fromkeys([CONSTANT, *linear, *terms])))
+            terms = [term for term in terms if not 2 < term.degree < np.inf]
+        linear = self._linear() if library.is_drift else []
+        return replace(library, terms=tuple(dict.fromkeys([CONSTANT, *linear, *terms])))
 
     def _linear(self) -> list[Term]:
         return [Monomial((i,)) for i in self.inputs if i != TIME]
@@ -129,7 +133,7 @@ class Menus:
             factors = [f for f in factors if len(f) < 3 or len(set(f)) == 1]
         return [*map(Monomial, factors), *(self._curve(i, choices) for i in inputs)]
 
-    def _curve(self, i: int, choices: Sequence[Choice]) -> Bumps:
+    def _curve(self, i: int, choices: Sequence[Choice]) -> NystromFeatures:
         """A kernel on input `i` alone, somewhat finer than any of `choices` has wanted so far."""
         width = float((self.domain.high - self.domain.low)[i] / self.domain.scale[i])
         wanted = [
@@ -148,7 +152,9 @@ class Menus:
             along = np.eye(self.domain.size)[i]
             grid = np.linspace(low, high, round(8 * detail) + 20)[:, None] * along
             limit = self.settings.centres or max(round(1.6 * detail), 16)
-            self._curves[i, detail] = Bumps.covering(self.kernel, grid, detail / width * along, limit)
+            self._curves[i, detail] = NystromFeatures.covering(
+                self.kernel, grid, detail / width * along, limit
+            )
         return self._curves[i, detail]
 
     def _first_rates(self, inputs: Sequence[int], choice: Choice | None) -> Array:
@@ -156,39 +162,37 @@ class Menus:
         rates = np.zeros(self.domain.size)
         rates[inputs] = 1.5 / len(inputs) ** 0.5
         for term, prior in choice.priors.items() if choice else ():
-            if isinstance(term, Wave) and rates[TIME]:
-                rates[TIME] = max(rates[TIME], term.frequency / 2)
-            elif len(term.inputs) == 1 and prior.rates is not None:
-                rates = np.maximum(rates, 0.7 * prior.rates * (rates > 0))
+            if len(term.inputs) == 1 and rates[i := term.inputs[0]]:
+                rates[i] = max(rates[i], term.least_rate if prior.rates is None else 0.7 * prior.rates[i])
         return np.minimum(rates, _SHORTEST_FIRST_RATE)
 
-    def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> Bumps:
+    def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> NystromFeatures:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""
         alike = [
             np.where(prior.rates > 0.9 * kept.rates, 1.8, 1.2) * prior.rates
             for other in choices
-            if other.inputs == choice.inputs and other.menu.is_drift == choice.menu.is_drift
+            if other.inputs == choice.inputs and other.library.is_drift == choice.library.is_drift
             for kept, prior in other.priors.items()
-            if isinstance(kept, Bumps) and is_joint(kept) and prior.rates is not None
+            if has_length_scales(kept) and is_joint(kept) and prior.rates is not None
         ]
         rates = np.max(alike, axis=0)
         if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
             rates[inputs] = np.where(
                 rates[inputs] > 0, rates[inputs], self._first_rates(inputs, choice)[inputs]
             )
-        return self._covering(rates, _MOST_CENTRES if choice.menu.is_drift else _MOST_CENTRES // 2)
+        return self._covering(rates, _MOST_CENTRES if choice.library.is_drift else _MOST_CENTRES // 2)
 
-    def _covering(self, rates: Array, limit: int) -> Bumps:
+    def _covering(self, rates: Array, limit: int) -> NystromFeatures:
         key = rates.tobytes(), self.settings.centres or limit
         if key not in self._joint:
-            self._joint[key] = Bumps.covering(self.kernel, self.points, rates, key[1])
+            self._joint[key] = NystromFeatures.covering(self.kernel, self.points, rates, key[1])
         return self._joint[key]
 
 
 def wants_detail(choices: Sequence[Choice]) -> bool:
     """Whether some kernel was chosen at the shortest length scale on offer, and has room for more centres."""
     return any(
-        isinstance(term, Bumps)
+        has_length_scales(term)
         and prior.rates is not None
         and (prior.rates > 0.9 * term.rates).any()
         and term.size < (_MOST_CENTRES if is_joint(term) else 1.5 * _DETAILS[-1])

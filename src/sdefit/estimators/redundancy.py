@@ -12,12 +12,11 @@ import numpy as np
 
 from sdefit.compute.arrays import Array, varies
 from sdefit.data.controls import Feedback
-from sdefit.data.domain import TIME, Domain, stack_inputs
+from sdefit.data.domain import Domain, stack_inputs, state_input
 from sdefit.data.experiment import Experiment, Names
 from sdefit.estimators.settings import Settings
 from sdefit.model.field import Field
 from sdefit.model.learned import LearnedSDE
-from sdefit.terms.basis import Features, Products
 
 _EXACT = 1e-9  # of a state's standard deviation
 
@@ -79,8 +78,8 @@ class Redundancy:
     def restored(self, model: LearnedSDE) -> LearnedSDE:
         """A model of the kept states, as one of them all."""
         small, n = model.domain, len(self.offset)
-        z = model.support
-        support = stack_inputs(z[TIME], self._whole(z[small.states].T).T, z[small.controls])
+        t, x, u = small.split(model.support)
+        support = stack_inputs(t, self._whole(x).T, u.T)
         domain = Domain.around(support, n)
         for name in ("mean", "scale", "low", "high"):
             getattr(domain, name)[self._inputs] = getattr(small, name)
@@ -106,9 +105,8 @@ class Redundancy:
     @property
     def _inputs(self) -> Array:
         """Where the reduced model's inputs are among all the inputs."""
-        return np.array(
-            [0, *(1 + i for i in self.kept), *range(1 + len(self.offset), len(self.names.inputs))]
-        )
+        left_out = np.setdiff1d(np.arange(len(self.offset)), self.kept)
+        return np.delete(np.arange(len(self.names.inputs)), state_input(left_out))
 
     def _whole(self, x: Array) -> Array:
         return np.asarray(self.offset + x @ self.expansion.T)
@@ -118,20 +116,8 @@ class Redundancy:
 
     def _field(self, field: Field, mixing: Array, domain: Domain) -> Field:
         slope = mixing @ field.slope @ np.eye(domain.size)[self._inputs]
-        spread = np.tensordot(mixing, field.spread, 1)
-        return Field(self._features(field.features, domain), mixing @ field.weights, slope, spread)
-
-    def _features(self, features: Features, domain: Domain) -> Features:
-        basis, widen = features.basis, np.eye(domain.size)[self._inputs]
-        monomials = np.append(0, 1 + self._inputs)[basis.monomials]
-        basis = replace(
-            basis,
-            domain=domain,
-            monomials=monomials,
-            centres=basis.centres @ widen,
-            rates=basis.rates @ widen,
-        )
-        return replace(features, basis=basis) if isinstance(features, Products) else basis
+        factor = np.tensordot(mixing, field.covariance_factor, 1)
+        return Field(field.features.embedded(domain, self._inputs), mixing @ field.weights, slope, factor)
 
 
 def _tables(run: Experiment) -> Sequence[Array]:

@@ -1,4 +1,4 @@
-"""One round of a fit: gather rows for some menus, select terms, and solve."""
+"""One round of a fit: gather rows for some libraries, select terms, and solve."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import map_blocks
 from sdefit.data.domain import TIME, Domain
-from sdefit.estimators.budget import affordable
+from sdefit.estimators.budget import within_budget
 from sdefit.estimators.rows import Effort
 from sdefit.estimators.settings import Settings
 from sdefit.estimators.sources import Rows
@@ -17,9 +17,11 @@ from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.evidence import Prior
-from sdefit.regression.library import Bumps, Menu, block_diagonal, is_affine, lay_out
+from sdefit.regression.library import Library, block_diagonal, lay_out
 from sdefit.regression.selection import Choice, select
 from sdefit.regression.solve import Posterior, constrain_softly, solve_ridge
+from sdefit.terms.kernels import NystromFeatures, has_length_scales
+from sdefit.terms.protocol import is_affine
 from sdefit.terms.radial import KERNELS
 
 _SUPPORT = 2000
@@ -36,9 +38,12 @@ class Outcome:
     n_rows: int = 0
 
     @property
-    def kernels(self) -> list[tuple[Menu, Bumps, Prior]]:
+    def kernels(self) -> list[tuple[Library, NystromFeatures, Prior]]:
         return [
-            (c.menu, t, prior) for c in self.choices for t, prior in c.priors.items() if isinstance(t, Bumps)
+            (c.library, t, prior)
+            for c in self.choices
+            for t, prior in c.priors.items()
+            if has_length_scales(t)
         ]
 
     @property
@@ -64,51 +69,55 @@ class Rounds:
         tiny = _FLOOR * (domain.varies * domain.scale**2)[domain.states] / domain.scale[TIME]
         self._floor = tiny if floor is None else floor
 
-    def nothing(self, menus: Sequence[Menu]) -> Outcome:
+    def nothing(self, libraries: Sequence[Library]) -> Outcome:
         """The first pilot: no drift and no noise."""
-        layout, _ = lay_out(menus, self.domain, self._kernel)
-        weights, spread = np.zeros(layout.size), np.zeros((layout.size, 0))
-        fields = layout.drift_field(weights, spread, self.support), layout.diffusion_field(weights, spread)
+        layout, _ = lay_out(libraries, self.domain, self._kernel)
+        weights, factor = np.zeros(layout.size), np.zeros((layout.size, 0))
+        fields = layout.drift_field(weights, factor, self.support), layout.diffusion_field(weights, factor)
         model = LearnedSDE(self.rows.names, *fields, self._floor, self.support, Record("", "", "", 0, 0))
-        return Outcome(model, [Choice(menu, {}) for menu in menus])
+        return Outcome(model, [Choice(library, {}) for library in libraries])
 
-    def both(self, pilot: Outcome, menus: Sequence[Menu], effort: Effort) -> Outcome:
+    def both(self, pilot: Outcome, libraries: Sequence[Library], effort: Effort) -> Outcome:
         """Learn the drift and the diffusion anew."""
         if self.rows.couples_outputs or effort is Effort.ALL:
-            return self.refit(pilot, menus, effort)
+            return self.refit(pilot, libraries, effort)
         n = self.domain.n_states  # the diffusion is read from residuals, so the drift goes first
-        return self.refit(self.refit(pilot, menus[:n], effort), menus[n:], effort)
+        return self.refit(self.refit(pilot, libraries[:n], effort), libraries[n:], effort)
 
-    def refit(self, pilot: Outcome, menus: Sequence[Menu], effort: Effort) -> Outcome:
-        """Learn the drift, the diffusion or both from one pass: whichever `menus` are for."""
-        menus = affordable(menus, pilot.choices) if self.rows.couples_outputs else menus
-        layout, whitening = lay_out(menus, self.domain, self._kernel)
+    def refit(self, pilot: Outcome, libraries: Sequence[Library], effort: Effort) -> Outcome:
+        """Learn the drift, the diffusion or both from one pass: whichever `libraries` are for."""
+        libraries = within_budget(libraries, pilot.choices) if self.rows.couples_outputs else libraries
+        layout, whitening = lay_out(libraries, self.domain, self._kernel)
         systems = self.rows.equations(layout, pilot.model, effort)
-        groups = [menus] if len(systems) == 1 else [[menu] for menu in menus]
+        groups = [libraries] if len(systems) == 1 else [[library] for library in libraries]
         solved = map_blocks(partial(self._solve, pilot), zip(systems, groups, strict=True))
         chosen, posteriors, evidences = zip(*solved, strict=True)
         weights = whitening @ np.concatenate([posterior.mean for posterior in posteriors])
-        spread = whitening @ block_diagonal([posterior.spread for posterior in posteriors]).toarray()
-        model, new_drift, new_diffusion = pilot.model, menus[0].is_drift, not menus[-1].is_drift
+        factor = (
+            whitening @ block_diagonal([posterior.covariance_factor for posterior in posteriors]).toarray()
+        )
+        model, new_drift, new_diffusion = pilot.model, libraries[0].is_drift, not libraries[-1].is_drift
         could_be_final = effort is Effort.ALL or self.rows.couples_outputs
-        kept = spread if could_be_final else spread[:, :0]
+        kept = factor if could_be_final else factor[:, :0]
         if new_diffusion:
-            weights = constrain_softly(Posterior(weights, spread), layout, self.support, self._floor)
+            weights = constrain_softly(Posterior(weights, factor), layout, self.support, self._floor)
             model = replace(model, diffusion_field=layout.diffusion_field(weights, kept))
         if new_drift:
             model = replace(model, drift_field=layout.drift_field(weights, kept, self.support))
         choices = [choice for group in chosen for choice in group]
-        choices += [c for c in pilot.choices if not (new_drift if c.menu.is_drift else new_diffusion)]
-        choices.sort(key=lambda choice: not choice.menu.is_drift)
+        choices += [c for c in pilot.choices if not (new_drift if c.library.is_drift else new_diffusion)]
+        choices.sort(key=lambda choice: not choice.library.is_drift)
         return Outcome(model, choices, sum(evidences), systems[0].count)
 
     def _solve(
-        self, pilot: Outcome, task: tuple[NormalEquations, Sequence[Menu]]
+        self, pilot: Outcome, task: tuple[NormalEquations, Sequence[Library]]
     ) -> tuple[list[Choice], Posterior, float]:
         """Select and solve one system, in whitened weights."""
-        system, menus = task
-        system = system.in_terms_of(block_diagonal([term.whitening for menu in menus for term in menu.terms]))
-        sizes = [self.rows.typical_size(menu.pattern) for menu in menus]
-        choices, evidence = select(system, menus, sizes, self._ridge, pilot.choices)
+        system, libraries = task
+        system = system.in_terms_of(
+            block_diagonal([term.whitening for library in libraries for term in library.terms])
+        )
+        sizes = [self.rows.typical_size(library.pattern) for library in libraries]
+        choices, evidence = select(system, libraries, sizes, self._ridge, pilot.choices)
         prior = block_diagonal([factor for choice in choices for factor in choice.factors])
         return choices, solve_ridge(system, prior), evidence

@@ -3,19 +3,16 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array
+from sdefit.compute.arrays import Array, check_choice
 from sdefit.compute.limits import MAX_CENTRES
 from sdefit.data.experiment import Names
+from sdefit.model.record import Constraint, Structure
 from sdefit.terms.radial import KERNELS
-
-Method: TypeAlias = Literal["auto", "transition", "weak", "strong"]
-Structure: TypeAlias = Literal["auto", "constant", "scalar", "diagonal", "full"]
-Constraint: TypeAlias = Literal["soft", "hard"]
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,8 @@ class Settings:
     sensor_noise: ArrayLike | None = None
 
     def __post_init__(self) -> None:
-        check_choice("diffusion", self.diffusion, ("auto", "constant", "scalar", "diagonal", "full"))
-        check_choice("constraint", self.constraint, ("soft", "hard"))
+        check_choice("diffusion", self.diffusion, get_args(Structure))
+        check_choice("constraint", self.constraint, get_args(Constraint))
         check_choice("kernel", self.kernel, tuple(KERNELS))
         if self.ridge is not None and not (
             isinstance(self.ridge, numbers.Real) and 0 < float(self.ridge) < np.inf
@@ -79,8 +76,3 @@ def one_each(given: ArrayLike, name: str, labels: tuple[str, ...]) -> Array:
             f"{name} must be one number, or one for each of {list(labels)}, not {values.tolist()}"
         )
     return np.full(len(labels), values)
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -14,9 +14,10 @@ from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.estimators.paths.rows import TransitionRows
 from sdefit.estimators.rows import Effort, TooLittleData
-from sdefit.estimators.settings import Method, Settings
+from sdefit.estimators.settings import Settings
 from sdefit.estimators.snapshots.rows import WeakRows
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.record import Method
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
 

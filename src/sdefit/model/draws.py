@@ -31,8 +31,8 @@ class Ensemble:
 
     def __init__(self, model: "LearnedSDE", count: int, rng: np.random.Generator) -> None:
         self.model, self.fields = model, (model.drift_field, model.diffusion_field)
-        noise = rng.standard_normal((model.drift_field.spread.shape[2], count))
-        self.shifts = [np.moveaxis(field.doubt @ noise, 2, 0).copy() for field in self.fields]
+        noise = rng.standard_normal((model.drift_field.covariance_factor.shape[2], count))
+        self.shifts = [np.moveaxis(field.widened_factor @ noise, 2, 0).copy() for field in self.fields]
         self.departure = Departure(model.discrepancy, model.discrepancy.draw_weights(rng, count))
 
     def coefficients(self, t: float, x: Array, u: Array) -> tuple[Array, Array]:

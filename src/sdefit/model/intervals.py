@@ -46,12 +46,12 @@ def why_no_interval(model: "LearnedSDE", field: Field) -> str | None:
     """The reason why one of the model's two fields has no interval, with the remedy."""
     if reason := model.why_certain:
         return reason
-    if "transition" not in model.record.method:
+    if not model.record.from_paths:
         return (
             "snapshots fix the forecast distributions but not the drift and diffusion, so those have no "
             "intervals; use forecast_interval, or fit tracked paths"
         )
-    if not field.spread.any():
+    if not field.covariance_factor.any():
         return 'the hard constraint gives no uncertainty for the diffusion; fit with constraint="soft"'
     return None
 
@@ -80,8 +80,10 @@ def _half_widths(model: "LearnedSDE", field: Field, z: Array, level: float) -> t
     if reason := why_no_interval(model, field):
         raise ValueError(reason)
     fitted, growth = np.empty((len(field.weights), z.shape[1])), np.empty(z.shape[1])
-    for block in block_slices(z.shape[1], field.spread.size):
-        fitted[:, block] = np.linalg.norm(field.doubt.mT @ field.features.values(z[:, block]), axis=1)
+    for block in block_slices(z.shape[1], field.covariance_factor.size):
+        fitted[:, block] = np.linalg.norm(
+            field.widened_factor.mT @ field.features.values(z[:, block]), axis=1
+        )
         growth[block] = model.discrepancy.growth(z[:, block])
     return deviations * fitted, deviations * growth
 

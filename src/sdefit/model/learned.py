@@ -75,7 +75,7 @@ class LearnedSDE(SDE):
             return self
         if self.why_certain:
             warnings.warn(self.why_certain, stacklevel=2)
-        noise = rng.standard_normal(self.drift_field.spread.shape[2:])
+        noise = rng.standard_normal(self.drift_field.covariance_factor.shape[2:])
         drift, diffusion = self.drift_field.perturbed(noise), self.diffusion_field.perturbed(noise)
         departure = Departure(self.discrepancy, self.discrepancy.draw_weights(rng, 1))
         return replace(self, drift_field=drift, diffusion_field=diffusion, departure=departure)
@@ -106,7 +106,7 @@ class LearnedSDE(SDE):
     def why_certain(self) -> str | None:
         if self.departure:
             return "a drawn model has no uncertainty of its own; use the model that it was drawn from"
-        if not self.drift_field.spread.size:
+        if not self.drift_field.covariance_factor.size:
             return 'the strong form gives no estimate of its uncertainty on the data; fit with method="auto"'
         return None
 
@@ -200,11 +200,7 @@ class LearnedSDE(SDE):
 
     def _from_one_state(self, run: Experiment) -> list[str]:
         """Snapshots may put down to the first clouds' own width what is really noise along the way."""
-        if (
-            "transition" in self.record.method
-            or len(run.states) < 2
-            or np.ptp(run.states[:, 0], axis=0).any()
-        ):
+        if self.record.from_paths or len(run.states) < 2 or np.ptp(run.states[:, 0], axis=0).any():
             return []
         first = self.support[self.domain.states, self.support[TIME] == self.support[TIME].min()]
         if np.unique(first, axis=1).shape[1] < max(first.shape[1] / 2, 5):  # the data began at points too

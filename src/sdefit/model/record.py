@@ -1,9 +1,13 @@
 """What a fit chose and found out. Plain values only, so that it is saved as JSON."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from sdefit.data.experiment import Names
+
+Method: TypeAlias = Literal["auto", "transition", "weak", "strong"]
+Structure: TypeAlias = Literal["auto", "constant", "scalar", "diagonal", "full"]
+Constraint: TypeAlias = Literal["soft", "hard"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,19 @@ class Record:
     terms: dict[str, list[str]] = field(default_factory=dict)
     sensor_noise: list[float] = field(default_factory=list)
 
+    @property
+    def from_paths(self) -> bool:
+        """Whether it learned from individuals' steps, which identify the drift and the diffusion."""
+        return "transition" in self.method.split("+")
+
+    @property
+    def from_snapshots(self) -> bool:
+        """Whether it learned from distributions at separate times."""
+        return self.method != "transition"
+
     def describe(self, names: Names) -> str:
         clock = f" (in {names.time_unit} from {names.time_origin})" if names.time_unit else ""
-        counted = "steps" if self.method == "transition" else "observations"
+        counted = "observations" if self.from_snapshots else "steps"
         lines = [
             f"SDE in {', '.join(names.state)} over {names.time}{clock}, "
             + (f"controlled by {', '.join(names.control)}" if names.control else "with no control"),
@@ -44,6 +58,6 @@ class Record:
         ]
         if noisy:
             lines.append(f"measurement noise, kept out of the diffusion: {', '.join(noisy)}")
-        if "transition" not in self.method:
+        if not self.from_paths:
             lines.append("Snapshots fix the forecast distributions, not the drift and diffusion themselves.")
         return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What the data still says about some weights, once other terms have explained what they can."""
+"""The normal equations of some weights, after the other terms' weights are marginalised out."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property

@@ -38,12 +38,12 @@ def constrain_to_cones(posterior: Posterior, orders: Sequence[int]) -> Array:
 
     if np.allclose(packed := projected(centre), centre, rtol=0, atol=1e-12):
         return np.concatenate([posterior.mean[:free], packed])
-    rotation, upper = np.linalg.qr(posterior.spread[free:].T)
+    rotation, upper = np.linalg.qr(posterior.covariance_factor[free:].T)
     whitening = solve_triangular(upper, np.eye(len(upper)), trans="T")
     # The solver stops within a tolerance of the cone, and the guarantee must be exact.
     packed = projected(centre + _least_move(whitening, centre, orders))
     move = rotation @ (whitening @ (packed - centre))
-    return np.concatenate([posterior.mean[:free] + posterior.spread[:free] @ move, packed])
+    return np.concatenate([posterior.mean[:free] + posterior.covariance_factor[:free] @ move, packed])
 
 
 def _positive_part(matrix: Array) -> Array:

@@ -1,6 +1,6 @@
-"""The prior that makes one term most worth having, by marginal likelihood.
+"""The prior on one term's weights that maximises the marginal likelihood.
 
-Given the other terms, the data says of this term's weights what `gram` and `moment` say. A Gaussian
+`gram` and `moment` are the normal equations of this term's weights, given the other terms. A Gaussian
 prior with covariance Σ then raises the log marginal likelihood by
 `½ momentᵀ (Σ⁻¹ + gram)⁻¹ moment − ½ log |I + Σ gram|`.
 """
@@ -13,12 +13,13 @@ from scipy.linalg.lapack import dpstrf
 from scipy.optimize import minimize
 
 from sdefit.compute.arrays import Array
-from sdefit.regression.library import Bumps, Term, is_joint
 from sdefit.regression.solve import inverse_factor
+from sdefit.terms.kernels import NystromFeatures, has_length_scales, is_joint
+from sdefit.terms.protocol import Term
 from sdefit.terms.radial import exponents
 
 VARIANCES = np.geomspace(1e-10, 1, 31)  # as fractions of the largest allowed
-_INPUT_PRICE = 2.0  # log-likelihood that each input of a joint kernel must earn
+_INPUT_LOG_PRIOR = -2.0  # of each input of a joint kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +49,10 @@ def _gain(information: Array, signal: Array) -> Array:
 
 def best_prior(term: Term, gram: Array, moment: Array, largest: float, start: Prior | None) -> Prior:
     """The best variance up to `largest`, and for a kernel the best length scales too."""
-    if term.size == 1 and not isinstance(term, Bumps):
+    if term.size == 1 and not has_length_scales(term):
         variances, gains = scalar_gains(np.abs(gram[0]), moment, largest)
         return Prior(np.sqrt(variances)[None], float(variances[0]), float(gains[0]))
-    if not isinstance(term, Bumps):
+    if not has_length_scales(term):
         return fixed_shape(gram, moment, largest * VARIANCES)
     if is_joint(term):
         return _JointKernel(term, gram, moment).best(largest, start)
@@ -62,7 +63,7 @@ def best_prior(term: Term, gram: Array, moment: Array, largest: float, start: Pr
 
 def carried_over(term: Term, prior: Prior) -> Prior:
     """A prior of an earlier round, for the term that has taken its term's place."""
-    if not isinstance(term, Bumps) or prior.rates is None:
+    if not has_length_scales(term) or prior.rates is None:
         return prior
     rates = np.minimum(prior.rates, term.rates)
     return Prior(
@@ -99,7 +100,7 @@ def _without_zeros(factor: Array) -> Array:
 class _JointKernel:
     """The gain as a smooth function of the log variance and the log rate of each input."""
 
-    def __init__(self, term: Bumps, gram: Array, moment: Array) -> None:
+    def __init__(self, term: NystromFeatures, gram: Array, moment: Array) -> None:
         self.term = term
         packed, pivots, rank, _ = dpstrf(gram, tol=1e-12 * max(gram.diagonal().max(), 1e-300))
         upper, order = np.triu(packed)[:rank], pivots - 1
@@ -122,10 +123,14 @@ class _JointKernel:
         variance, rates, gain = self._climb(variance, rates, largest)
         for i in np.argsort(rates):
             fewer = np.where(np.arange(len(rates)) == i, 0, rates)
-            if rates[i] and fewer.any() and (smaller := self._gain(variance, fewer)) > gain - _INPUT_PRICE:
+            if (
+                rates[i]
+                and fewer.any()
+                and (smaller := self._gain(variance, fewer)) > gain + _INPUT_LOG_PRIOR
+            ):
                 rates, gain = fewer, smaller
         factor = _without_zeros(term.prior_factor(rates)) * variance**0.5
-        return Prior(factor, variance, gain - _INPUT_PRICE * np.count_nonzero(rates), rates)
+        return Prior(factor, variance, gain + _INPUT_LOG_PRIOR * np.count_nonzero(rates), rates)
 
     def _climb(self, variance: float, rates: Array, largest: float) -> tuple[float, Array, float]:
         used = np.flatnonzero(rates)

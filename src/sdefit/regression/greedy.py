@@ -9,7 +9,8 @@ import numpy as np
 from sdefit.regression.conditioning import Conditioning
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.evidence import VARIANCES, Prior, best_prior, fixed_shape, gain_of, scalar_gains
-from sdefit.regression.library import Bumps, Term, is_affine, is_joint
+from sdefit.terms.kernels import has_length_scales, is_joint
+from sdefit.terms.protocol import Term, is_affine
 
 _LARGEST_SIZE = 20.0  # of a term's weights, relative to the output's typical size
 _MOST_MOVES = 60
@@ -23,7 +24,7 @@ class Slot:
     output: int
     term: Term
     span: slice
-    price: float
+    log_prior: float
     size: float
     required: bool
     hint: Prior | None
@@ -41,12 +42,12 @@ class GreedySearch:
         self.joint: dict[Slot, Prior] = {}
         self._set({s: Prior.of_size(s.largest**0.5) for s in required if s.term.size == 1})
         for slot in required:
-            if isinstance(slot.term, Bumps):
+            if has_length_scales(slot.term):
                 self._reconsider(slot)
 
     @property
     def evidence(self) -> float:
-        return self._given_joint.evidence + self._given.evidence - sum(slot.price for slot in self.priors)
+        return self._given_joint.evidence + self._given.evidence + sum(s.log_prior for s in self.priors)
 
     def start_with(self, priors: dict[Slot, Prior]) -> None:
         self._set(self.priors | priors)
@@ -54,28 +55,30 @@ class GreedySearch:
             self._reconsider(slot)
 
     def grow(self, offered: Sequence[Slot], most: float = np.inf) -> None:
-        """Add the best of `offered`, and retune or drop the rest, until nothing pays its price."""
+        """Add the best of `offered`, and retune or drop the rest, until no move raises the evidence."""
         promising = offered
         for _ in range(_MOST_MOVES):
-            profits = self._profits([slot for slot in promising if slot not in self.priors])
-            if (not profits and promising is offered) or len(self.priors) >= most:
+            net_gains = self._net_gains([slot for slot in promising if slot not in self.priors])
+            if (not net_gains and promising is offered) or len(self.priors) >= most:
                 break
-            leaders = {slot.output: slot for slot in reversed(profits)}
-            top = max(profits.values(), default=0)
-            leaders = {k: slot for k, slot in leaders.items() if profits[slot] > 0.2 * top}
-            for slot in sorted(leaders.values(), key=lambda slot: -profits[slot]):
+            leaders = {slot.output: slot for slot in reversed(net_gains)}
+            top = max(net_gains.values(), default=0)
+            leaders = {k: slot for k, slot in leaders.items() if net_gains[slot] > 0.2 * top}
+            for slot in sorted(leaders.values(), key=lambda slot: -net_gains[slot]):
                 self._reconsider(slot)
             for slot in [s for s in self.priors if not is_joint(s.term) and s not in leaders.values()]:
-                if slot.output in leaders or not profits:
+                if slot.output in leaders or not net_gains:
                     self._reconsider(slot)
-            # Kernels are slow to score, so those that did not pay wait until nothing else does.
+            # Kernels are slow to score, so those with no net gain wait until no other term has one.
             promising = (
-                [slot for slot in offered if slot.term.size == 1 or slot in profits] if profits else offered
+                [slot for slot in offered if slot.term.size == 1 or slot in net_gains]
+                if net_gains
+                else offered
             )
 
     def try_kernels(self, offered: Sequence[Slot], simple: Sequence[Slot]) -> None:
         for slot in offered:
-            if isinstance(slot.term, Bumps):
+            if has_length_scales(slot.term):
                 self._try_instead(slot, simple)
 
     def _try_instead(self, slot: Slot, simple: Sequence[Slot]) -> None:
@@ -106,23 +109,25 @@ class GreedySearch:
         if self.evidence < evidence + 1e-3:
             self._set(before)
 
-    def _profits(self, offered: Sequence[Slot]) -> dict[Slot, float]:
-        """The terms whose gain is above their price, with the best first."""
+    def _net_gains(self, offered: Sequence[Slot]) -> dict[Slot, float]:
+        """The terms whose gain plus log prior is positive, with the best first."""
         gains = {slot: self._best(slot)[0].gain for slot in offered if slot.term.size > 1}
         if singles := [slot for slot in offered if slot.term.size == 1]:
             gram, moment = self._given.of_each(np.array([slot.span.start for slot in singles]))
             _, each = scalar_gains(gram, moment, np.array([slot.largest for slot in singles]))
             gains.update(zip(singles, each.tolist(), strict=True))
-        profits = {slot: float(f"{gains[slot] - slot.price:.7g}") for slot in offered}  # ties stay ties
+        net_gains = {slot: float(f"{gains[slot] + slot.log_prior:.7g}") for slot in offered}  # ties stay ties
         return {
-            slot: profits[slot] for slot in sorted(offered, key=lambda s: -profits[s]) if profits[slot] > 0
+            slot: net_gains[slot]
+            for slot in sorted(offered, key=lambda s: -net_gains[s])
+            if net_gains[slot] > 0
         }
 
     def _reconsider(self, slot: Slot) -> None:
-        if slot.required and not isinstance(slot.term, Bumps):
+        if slot.required and not has_length_scales(slot.term):
             return
         prior, present_gain = self._best(slot)
-        if not slot.required and prior.gain <= slot.price:
+        if not slot.required and prior.gain <= -slot.log_prior:
             if slot in self.priors:
                 self._set({s: kept for s, kept in self.priors.items() if s is not slot})
         elif prior.gain > present_gain + _WORTH_RETUNING or is_joint(slot.term):

@@ -59,23 +59,23 @@ class Layout:
     def features_of(self, output: Output) -> Features:
         return self.drift_features if output.is_drift else self.diffusion_features
 
-    def drift_field(self, weights: Array, spread: Array, support: Array) -> Field:
-        """The drift for `weights` (unknowns,) and their `spread` (unknowns, r).
+    def drift_field(self, weights: Array, factor: Array, support: Array) -> Field:
+        """The drift for `weights` (unknowns,) and their posterior's covariance `factor` (unknowns, r).
 
         Outside the data it continues with its best linear fit over the inputs `support` (D, P). That
         is exact for a linear drift, and pulls inward for any system that stayed in place.
         """
         domain = self.drift_features.domain
-        field = self._field(self.drift_features, weights, spread, np.eye(domain.n_states))
+        field = self._field(self.drift_features, weights, factor, np.eye(domain.n_states))
         y, values = domain.standardise(support), field(support)
         slope = np.zeros_like(field.slope)
         for row, used, value in zip(slope, field.inputs, values, strict=True):
             design = np.vstack([y[used], np.ones(y.shape[1])]).T
             row[used] = np.linalg.lstsq(design, value, rcond=1e-6)[0][:-1] / domain.scale[used]
         slope[:, TIME] = 0
-        return Field(field.features, field.weights, slope, field.spread)
+        return Field(field.features, field.weights, slope, field.covariance_factor)
 
-    def diffusion_field(self, weights: Array, spread: Array) -> Field:
+    def diffusion_field(self, weights: Array, factor: Array) -> Field:
         """The diffusion's upper triangle, or its diagonal alone if the rest is zero."""
         n = self.diffusion_features.domain.n_states
         coupled = any(
@@ -84,11 +84,11 @@ class Layout:
         )
         rows, columns = np.triu_indices(n) if coupled else np.diag_indices(n)
         readers = np.eye(n)[rows][:, :, None] * np.eye(n)[columns][:, None, :]
-        return self._field(self.diffusion_features, weights, spread, readers)
+        return self._field(self.diffusion_features, weights, factor, readers)
 
-    def _field(self, features: Features, weights: Array, spread: Array, readers: Array) -> Field:
+    def _field(self, features: Features, weights: Array, factor: Array, readers: Array) -> Field:
         """Collect the outputs whose pattern has the shape of a reader, without unused features."""
-        both = np.column_stack([weights, spread])
+        both = np.column_stack([weights, factor])
         mine = [
             (output, both[span])
             for output, span in zip(self.outputs, self.spans, strict=True)

@@ -17,18 +17,18 @@ _MOST_BATCHES = 60
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The objective is `‖ξ‖²` plus a constant, where the weights are `mean + spread @ ξ`."""
+    """The objective is `‖ξ‖²` plus a constant, where the weights are `mean + covariance_factor @ ξ`."""
 
     mean: Array
-    spread: Array
+    covariance_factor: Array
 
 
 def solve_ridge(equations: NormalEquations, prior: Any) -> Posterior:
     """Minimise `‖A w − y‖² + ‖v‖²` over `w = prior @ v`. The prior factor may be sparse."""
     reduced = equations.in_terms_of(prior)
     inverse, _ = inverse_factor(reduced.gram)
-    spread = prior @ inverse.T
-    return Posterior(spread @ (inverse @ reduced.moment), spread)
+    factor = prior @ inverse.T
+    return Posterior(factor @ (inverse @ reduced.moment), factor)
 
 
 def inverse_factor(gram: Array) -> tuple[Array, float]:
@@ -58,13 +58,13 @@ def constrain_softly(posterior: Posterior, layout: Layout, points: Array, floor:
 
     weights = posterior.mean
     scale = np.sqrt(np.abs(np.einsum("pii->pi", matrices(weights))).mean(0) + floor + 1e-300)
-    normals, needs = np.empty((0, posterior.spread.shape[1])), np.empty(0)
+    normals, needs = np.empty((0, posterior.covariance_factor.shape[1])), np.empty(0)
     for _ in range(_MOST_BATCHES):
         values, vectors = np.linalg.eigh((matrices(weights) - np.diag(floor)) / np.outer(scale, scale))
         point, which = np.nonzero(values < -1e-6)
         if not point.size:
             break
-        # The worst points tend to be neighbours, so a spread of the others goes in with them.
+        # The worst points tend to be neighbours, so a sample of the others goes in with them.
         ranks = np.unique(np.geomspace(1, point.size, _BATCH).astype(int) - 1)
         picked = np.argsort(values[point, which], kind="stable")[ranks]
         point, directions = point[picked], vectors[point[picked], :, which[picked]] / scale
@@ -72,10 +72,10 @@ def constrain_softly(posterior: Posterior, layout: Layout, points: Array, floor:
         for output, span in parts:
             along = np.einsum("pi,ij,pj->p", directions, output.pattern, directions)
             rows[:, span] = along[:, None] * features[np.ix_(output.columns, point)].T
-        normals = np.vstack([normals, rows @ posterior.spread])
+        normals = np.vstack([normals, rows @ posterior.covariance_factor])
         needs = np.concatenate([needs, directions**2 @ floor - rows @ posterior.mean])
         move, active = _least_distance(normals, needs)
-        weights = posterior.mean + posterior.spread @ move
+        weights = posterior.mean + posterior.covariance_factor @ move
         normals, needs = normals[active], needs[active]
     return weights
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Names
 
 MODEL, DATA, FAINT = "#2563c9", "#1f2430", "#8a93a3"
@@ -30,7 +31,7 @@ def shown(name: str) -> str:
 
 
 def input_label(names: Names, index: int) -> str:
-    unit = f" ({names.time_unit})" if index == 0 and names.time_unit else ""
+    unit = f" ({names.time_unit})" if index == TIME and names.time_unit else ""
     return shown(names.inputs[index]) + unit
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import LearnedSDE
 from sdefit.reporting.dynamics import Dynamics
@@ -131,13 +132,13 @@ def _is_tied(model: LearnedSDE, channel: int) -> bool:
     """Whether the control is a linear function of the states and the other controls."""
     y = model.domain.standardise(model.support)
     y -= y.mean(1, keepdims=True)
-    others = np.delete(y, [0, channel], axis=0).T
+    others = np.delete(y, [TIME, channel], axis=0).T
     free = y[channel] - others @ np.linalg.lstsq(others, y[channel], rcond=1e-6)[0]
     return len(others) > 2 * len(y) and bool(np.median(np.abs(free)) < _LEAST_FREEDOM * y[channel].std())
 
 
 def _snapshots(model: LearnedSDE) -> Iterator[Finding]:
-    if "transition" in model.record.method:
+    if model.record.from_paths:
         return
     unseen = "a stronger pull with more noise" + (", or a circulation," if model.domain.n_states > 1 else "")
     yield Finding(

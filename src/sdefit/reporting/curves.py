@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sdefit.compute.arrays import Array
+from sdefit.data.domain import state_input
 from sdefit.data.experiment import Names
 from sdefit.model.intervals import diffusion_interval, drift_interval, why_no_interval
 from sdefit.model.learned import LearnedSDE
@@ -69,7 +70,7 @@ class Coefficient:
     def draw(self, ax: Axes, against: int | None = None) -> None:
         """Slices along one input, by default the strongest, at up to three values of the next."""
         names, z = self.dynamics.names, self.dynamics.inputs
-        along = (*self.inputs, 1 + self.entry[0])[0] if against is None else against
+        along = (*self.inputs, state_input(self.entry[0]))[0] if against is None else against
         others = [i for i in self.inputs if i != along]
         slices = list(self._slices(along, others))
         for line, colour in zip(slices, FAMILY if len(slices) > 1 else [MODEL], strict=False):

@@ -117,6 +117,6 @@ def alarms(model: SDE, runs: list[Experiment]) -> list[Finding]:
 
 def _options(model: LearnedSDE) -> dict[str, Any]:
     """The choices that do not come from the data. Scales and ridges do, so they would leak the test."""
-    settings, method = model.record.settings, model.record.method
-    options = {name: settings[name] for name in _KEPT_IN_A_REFIT if name in settings}
-    return options | {"method": "auto" if "transition" in method else method}
+    record = model.record
+    options = {name: record.settings[name] for name in _KEPT_IN_A_REFIT if name in record.settings}
+    return options | {"method": "auto" if record.from_paths else record.method}

@@ -60,14 +60,14 @@ class Dynamics:
         return self._evaluate(self.model.diffusion, z)
 
     def _evaluate(self, function: Callable[[ArrayLike, Array, Array], Array], z: Array) -> Array:
-        x, u = z[self.domain.states].T, z[self.domain.controls].T
+        t, x, u = self.domain.split(z)
         if isinstance(self.model, LearnedSDE):
-            return np.moveaxis(function(z[TIME], x, u), 0, -1)
+            return np.moveaxis(function(t, x, u), 0, -1)
         # A handwritten function may rely on what the simulator gives it: one time in each call.
-        order = np.argsort(z[TIME])
-        groups = np.split(order, 1 + np.flatnonzero(np.diff(z[TIME, order])))
+        order = np.argsort(t)
+        groups = np.split(order, 1 + np.flatnonzero(np.diff(t[order])))
         with np.errstate(all="ignore"):  # it may be undefined just beside the data
-            values = np.concatenate([function(float(z[TIME, rows[0]]), x[rows], u[rows]) for rows in groups])
+            values = np.concatenate([function(float(t[rows[0]]), x[rows], u[rows]) for rows in groups])
         return np.moveaxis(values[np.argsort(order)], 0, -1)
 
     @cached_property

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from sdefit.compute.arrays import Array, Seed, spaced, varies
 from sdefit.data.controls import Constant, OpenLoop, Sampled
+from sdefit.data.domain import TIME
 from sdefit.data.experiment import Experiment, Names
 from sdefit.model.forecast import forecast_from_start
 from sdefit.reporting.axes import DATA, FAINT, MODEL, input_label, label, legend, shown
@@ -66,7 +67,7 @@ class Fan:
             ax.plot(part.times[seen], part.states[0, seen, state], color=DATA, lw=0.9, label=f"{hide}data")
             if i:
                 ax.axvline(times[0], color=FAINT, lw=0.5)
-        label(ax, input_label(self.names, 0), shown(self.names.state[state]))
+        label(ax, input_label(self.names, TIME), shown(self.names.state[state]))
 
     def draw_distribution(self, ax: Axes, state: int) -> None:
         """The last snapshot or, of a record, all the values visited."""
@@ -115,7 +116,7 @@ class Fan:
         held = isinstance(control, Sampled) and control.hold == "previous"
         values = control.series(times)[0, :, channel]
         ax.plot(times, values, color=FAINT, lw=1.2, drawstyle="steps-post" if held else "default")
-        label(ax, input_label(self.names, 0), f"control {shown(self.names.control[channel])}")
+        label(ax, input_label(self.names, TIME), f"control {shown(self.names.control[channel])}")
 
 
 def _values(run: Experiment, rows: Array | list[int], state: int) -> list[Array]:

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sdefit.compute.arrays import Seed
 from sdefit.compute.files import PathLike, replacing
 from sdefit.compute.progress import announce
+from sdefit.data.domain import in_input_order
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE
@@ -79,7 +80,7 @@ def _constant_row(entry: Coefficient) -> list[str]:
 def _input_rows(dynamics: Dynamics) -> list[list[str]]:
     model, names = dynamics.model, dynamics.names
     domain = model.domain if isinstance(model, LearnedSDE) else dynamics.domain
-    roles = ["time", *["state"] * len(names.state), *["control"] * len(names.control)]
+    roles = in_input_order("time", ["state"] * len(names.state), ["control"] * len(names.control))
     noise = np.zeros(domain.size)
     noise[domain.states] = model.sensor_noise
     return [

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from sdefit.compute.arrays import Seed, evenly
 from sdefit.compute.progress import announce
 from sdefit.data.controls import Constant
+from sdefit.data.domain import state_input
 from sdefit.data.experiment import Experiment
 from sdefit.model.stepping import DivergenceError
 from sdefit.reporting.curves import Coefficient, draw_flow, draw_memory
@@ -145,7 +146,7 @@ def _fan_panels(fan: Fan) -> list[Panel]:
 def drift_panels(dynamics: Dynamics) -> list[Panel]:
     drifts = [Coefficient(dynamics, (i,)) for i in range(len(dynamics.names.state))]
     panels = _curve_panels(drifts)
-    if len(drifts) == 2 and any({1, 2} & set(drift.inputs) for drift in drifts):
+    if len(drifts) == 2 and any({state_input(0), state_input(1)} & set(drift.inputs) for drift in drifts):
         panels.append(panel("The drift as arrows", partial(draw_flow, dynamics=dynamics, states=(0, 1))))
     return panels
 
@@ -174,7 +175,7 @@ def _curve_panels(coefficients: list[Coefficient], most: int = 3) -> list[Panel]
     return [
         panel(f"The {coefficient.title}", partial(coefficient.draw, against=against))
         for coefficient in coefficients
-        for against in [*coefficient.inputs[:each]] or [1 + coefficient.entry[0]]
+        for against in [*coefficient.inputs[:each]] or [state_input(coefficient.entry[0])]
     ]
 
 

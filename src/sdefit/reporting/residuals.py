@@ -13,7 +13,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Experiment
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import sample_steps
 

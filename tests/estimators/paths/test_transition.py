@@ -4,8 +4,9 @@ from records import fine_paths, linear_paths, ou_parameters, ou_record, relative
 
 import sdefit
 from sdefit import Experiment, Sampled
+from sdefit.data.steps import Steps
 from sdefit.estimators.paths import steps as steps_module
-from sdefit.estimators.paths.steps import Steps, Stretch, cut_into_parts
+from sdefit.estimators.paths.steps import Stretch, cut_into_parts
 
 X = np.linspace(-1, 1, 21)[:, None]
 

@@ -5,10 +5,10 @@ from records import fine_paths, linear_paths, ou_record, relative_error, snapsho
 import sdefit
 from sdefit import Experiment, Sampled
 from sdefit.data.controls import as_control
+from sdefit.estimators.snapshots import test_functions
 from sdefit.estimators.snapshots.noise import RowNoise
 from sdefit.estimators.snapshots.quadrature import Quadrature
 from sdefit.estimators.snapshots.scales import Scales
-from sdefit.estimators.snapshots.test_functions import Probes
 from sdefit.estimators.snapshots.windows import Window
 from sdefit.model.distance import law_distance
 
@@ -22,16 +22,18 @@ def forecast_error(model, paths, times, control=None):
 
 
 @pytest.mark.parametrize("n", [1, 2, 5])
-def test_probe_derivatives_match_finite_differences(n):
+def test_the_test_functions_derivatives_match_finite_differences(n):
     rng = np.random.default_rng(0)
-    probes, x = (
-        Probes.for_clouds(np.atleast_2d(np.cov(rng.normal(size=(n, 30)))), np.zeros(n), 99),
+    tests, x = (
+        test_functions.TestFunctions.for_clouds(
+            np.atleast_2d(np.cov(rng.normal(size=(n, 30)))), np.zeros(n), 99
+        ),
         rng.normal(size=(n, 7)),
     )
     shift = 1e-4 * rng.normal(size=(n, 1))
-    (ahead, _), (here, slopes), (behind, _) = (probes.values_and_slopes(x + k * shift) for k in (1, 0, -1))
-    first, second = (recipe @ probes.ingredients(x) for recipe in probes.recipes())
-    along = probes.directions @ shift
+    (ahead, _), (here, slopes), (behind, _) = (tests.values_and_slopes(x + k * shift) for k in (1, 0, -1))
+    first, second = (recipe @ tests.ingredients(x) for recipe in tests.recipes())
+    along = tests.directions @ shift
     np.testing.assert_allclose(first, slopes, atol=1e-12)
     np.testing.assert_allclose((ahead - behind) / 2, first * along, atol=1e-10)
     np.testing.assert_allclose(ahead - 2 * here + behind, second * along**2, atol=1e-12)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,8 @@ from sdefit.estimators.strong.rows import design, strong_equations
 from sdefit.estimators.strong.smoothing import Bandwidths
 from sdefit.regression.layout import Layout, Output, entry_patterns
 from sdefit.terms.basis import Basis, Products
+from sdefit.terms.kernels import Kernels
+from sdefit.terms.polynomials import Monomials
 from sdefit.terms.radial import KERNELS
 
 GAIN = np.array([0.8, -0.5])
@@ -47,12 +47,8 @@ def problem(control, kernel="gaussian", count=12, products=False):
         DensityEstimate(clouds, Bandwidths(0.6, 1, 0.1)),
     )
     points = Points(sites.z, density.derivatives(sites.z[0], sites.z[1:3].T), sites.response)
-    basis = replace(
-        Basis.empty(domain, KERNELS[kernel]),
-        monomials=np.array([[0, 0, 0], [2, 0, 0], [4, 0, 0]]),
-        centres=rng.normal(size=(4, 4)),
-        rates=np.full((4, 4), 0.6),
-    )
+    kernels = Kernels(KERNELS[kernel], rng.normal(size=(4, 4)), np.full((4, 4), 0.6))
+    basis = Basis(domain, (Monomials(np.array([[0, 0, 0], [2, 0, 0], [4, 0, 0]])), kernels))
     noise = Products(basis, rng.normal(size=(2, basis.size))) if products else basis
     outputs = [Output(pattern, np.arange(basis.size)) for pattern in np.eye(2)]
     outputs += [

@@ -4,16 +4,18 @@ A cone's cost grows with the sixth power of its order, so Φ cannot hold a whole
 the combinations that matter: those in the square root of a pilot's diffusion, then the smoothest others.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from sdefit.compute.arrays import Array
-from sdefit.data.domain import TIME
 from sdefit.model.learned import LearnedSDE
-from sdefit.regression.library import Bumps
 from sdefit.terms.basis import Basis, Products
+from sdefit.terms.kernels import NystromFeatures
+from sdefit.terms.polynomials import CONSTANT
+from sdefit.terms.radial import KERNELS
 
 _LARGEST_CONE, _MOST_FACTORS, _FACTORS_PER_STATE = 32, 48, 10
 _CENTRES = 120
@@ -48,7 +50,7 @@ def choose_features(pilot: LearnedSDE, centres: int | None) -> tuple[Products, l
     groups = _groups(pilot)
     basis = _dictionary(pilot, [inputs for _, inputs in groups], centres or _CENTRES)
     z, weights = _sample(pilot)
-    values, excess = basis.values(z), _diffusion(pilot, z) - np.diag(pilot.floor)
+    values, excess = basis.values(z), pilot.diffusion(*pilot.domain.split(z)) - np.diag(pilot.floor)
     n_varying = max(sum(len(channels) for channels, inputs in groups if inputs.any()), 1)
     mixing, cones = [np.eye(basis.size)[0]], []
     for channels, inputs in groups:
@@ -72,7 +74,8 @@ def choose_features(pilot: LearnedSDE, centres: int | None) -> tuple[Products, l
 def _groups(pilot: LearnedSDE) -> list[tuple[Array, Array]]:
     """The channels that share their noise, and the mask of the inputs on which it depends."""
     field, n = pilot.diffusion_field, pilot.domain.n_states
-    levels = np.einsum("pii->i", _diffusion(pilot, pilot.support)) / pilot.support.shape[1] + 1e-100
+    matrices = pilot.diffusion(*pilot.domain.split(pilot.support))
+    levels = np.einsum("pii->i", matrices) / len(matrices) + 1e-100
     if pilot.record.diffusion == "scalar":
         sizes = np.abs(field.weights).max(1) + 1e-300
         return [(np.sqrt(sizes / sizes.max() * levels.max())[None], np.asarray(field.inputs.any(0)))]
@@ -85,26 +88,18 @@ def _groups(pilot: LearnedSDE) -> list[tuple[Array, Array]]:
     ]
 
 
-def _diffusion(pilot: LearnedSDE, z: Array) -> Array:
-    return pilot.diffusion(z[TIME], z[pilot.domain.states].T, z[pilot.domain.controls].T)
-
-
 def _dictionary(pilot: LearnedSDE, masks: list[Array], limit: int) -> Basis:
     """The constant and the pilot's bounded features, with a smooth kernel on each set of inputs."""
-    own = pilot.diffusion_field.features
-    assert isinstance(own, Basis)
+    own, kernel = cast(Basis, pilot.diffusion_field.features), KERNELS[pilot.record.settings["kernel"]]
     points = pilot.domain.standardise(pilot.support).T
+    covered = own.inputs[own.where(lambda group: group.has_length_scales)]
     added = [
-        Bumps.covering(own.kernel, points, mask / np.sqrt(mask.sum()), limit)
+        NystromFeatures.covering(kernel, points, mask / np.sqrt(mask.sum()), limit)
         for mask in np.unique(masks, axis=0)
-        if mask.any() and not ((own.rates > 0) == mask).all(1).any()
+        if mask.any() and not (covered == mask).all(1).any()
     ]
-    return replace(
-        own,
-        monomials=np.zeros((1, 3), int),
-        centres=np.vstack([own.centres, *(term.centres for term in added)]),
-        rates=np.vstack([own.rates, *(np.tile(term.rates, (term.size, 1)) for term in added)]),
-    )
+    bounded, _ = own.without_unused(own.where(lambda group: not group.is_polynomial))
+    return bounded + Basis.of([CONSTANT, *added], pilot.domain, kernel)
 
 
 def _sample(pilot: LearnedSDE) -> tuple[Array, Array]:

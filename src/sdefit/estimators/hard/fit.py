@@ -30,9 +30,9 @@ from sdefit.terms.radial import KERNELS
 def harden_search(soft: LearnedSDE, choices: list[Choice], rows: Rows, centres: int | None) -> LearnedSDE:
     """`harden`, for the drift's terms and priors that a search chose."""
     if rows.couples_outputs:
-        kept = [choice for choice in choices if choice.menu.is_drift]
-        menus = [replace(choice.menu, terms=tuple(choice.priors)) for choice in kept]
-        drift, whitening = lay_out(menus, soft.domain, KERNELS[soft.record.settings["kernel"]])
+        kept = [choice for choice in choices if choice.library.is_drift]
+        libraries = [replace(choice.library, terms=tuple(choice.priors)) for choice in kept]
+        drift, whitening = lay_out(libraries, soft.domain, KERNELS[soft.record.settings["kernel"]])
         prior = whitening @ block_diagonal([p.factor for choice in kept for p in choice.priors.values()])
     else:  # no row holds both coefficients, so the drift is final
         drift = Layout(soft.drift_field.features, soft.diffusion_field.features, ())
@@ -57,7 +57,7 @@ def harden(
 
     The objective is the rows' squared residual, plus `‖v‖²` where the weights of the outputs of `drift`
     are `drift_prior @ v`, plus the squared Frobenius distance of `W` from the pilot's. The drift keeps
-    its posterior spread if `uncertain`, and is left as it is if `drift` has no outputs.
+    its posterior covariance if `uncertain`, and is left as it is if `drift` has no outputs.
     """
     announce("solving with the hard constraint")
     products, cones = choose_features(soft, centres)
@@ -72,15 +72,19 @@ def harden(
     whole = equations_for(layout)
     left = replace(whole, moment=whole.moment - whole.gram @ (offset + transform @ start))
     change = solve_ridge(left.in_terms_of(transform), sparse.eye_array(len(start), format="csr"))
-    solved = constrain_to_cones(Posterior(start + change.mean, change.spread), [len(c.pilot) for c in cones])
+    solved = constrain_to_cones(
+        Posterior(start + change.mean, change.covariance_factor), [len(c.pilot) for c in cones]
+    )
 
     weights, n_free = offset + transform @ solved, drift_prior.shape[1]
     drift_field = soft.drift_field
     if drift.outputs:
-        spread = drift_prior @ np.linalg.qr(change.spread[:n_free].T).R.T
-        spread = spread if uncertain else spread[:, :0]
-        drift_field = drift.drift_field(weights[: drift.size], spread, soft.support)
-    certain = np.zeros((layout.size, drift_field.spread.shape[2]))  # a draw of W could leave the cone
+        factor = drift_prior @ np.linalg.qr(change.covariance_factor[:n_free].T).R.T
+        factor = factor if uncertain else factor[:, :0]
+        drift_field = drift.drift_field(weights[: drift.size], factor, soft.support)
+    certain = np.zeros(
+        (layout.size, drift_field.covariance_factor.shape[2])
+    )  # a draw of W could leave the cone
     model = replace(soft, drift_field=drift_field, diffusion_field=layout.diffusion_field(weights, certain))
     return replace(model, record=replace(soft.record, terms=_terms(model, products)))
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from sdefit.compute.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.compute.parallel import block_slices, check_cancelled, slices
+from sdefit.data.steps import Steps
 from sdefit.estimators.paths.discount import chance_fit, discounted
-from sdefit.estimators.paths.steps import Steps
 from sdefit.estimators.paths.targets import Entry, Targets, Weighting
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout, Output
@@ -85,7 +85,7 @@ class Accumulator:
             own, share = np.searchsorted(columns, output.columns), float(output.pattern[entry])
             gram, moment = totals.gram[np.ix_(own, own)], totals.moments[own, k]
             if totals.sensor_gram.any():
-                is_monomial = output.columns < len(self.layout.drift_features.basis.monomials)
+                is_monomial = self.layout.drift_features.where(lambda g: g.is_polynomial)[output.columns]
                 chance = self.weighting.sensor_ratios[entry[0]] * chance_fit(gram, is_monomial, sums.count)
                 gram, moment = discounted(gram, moment, totals.sensor_gram[np.ix_(own, own)] + chance)
             gain = share * self.weighting.precision(entry, totals.scatters[k] / (sums.trusted + 1e-300))

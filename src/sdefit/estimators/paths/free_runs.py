@@ -10,7 +10,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 from sdefit.model.field import Field
 
 _LONGEST = 1000  # steps

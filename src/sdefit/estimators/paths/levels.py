@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sdefit.data.steps import Steps
 from sdefit.estimators.paths.residuals import Residuals
-from sdefit.estimators.paths.steps import Steps
 from sdefit.estimators.paths.targets import Weighting
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout

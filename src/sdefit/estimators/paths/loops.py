@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdefit.compute.arrays import Array, namespace
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 
 _SIGNIFICANT = 4.0  # standard errors
 _LASTING = 0.4  # the share of a control that must last a step, for its earlier value to stand in
@@ -49,14 +49,14 @@ class Loop:
         xp = namespace(mean)
         return xp.where(xp.asarray(self.acts_within_steps), opening, mean)
 
-    def before_readings(self, noisy: Array, now: Any, earlier: Any, surprise: Any) -> Any:
+    def before_readings(self, noisy: Array, now: Any, earlier: Any, innovation: Any) -> Any:
         """Controls (d, P) that are free of the errors in the latest readings of the `noisy` states.
 
         The `earlier` step's are so under any law. Where those say too little, a linear law is undone.
         """
         xp, gains = namespace(now), self.gains * noisy
         stand_in = xp.asarray(gains.any(1, keepdims=True) & self.lasts)
-        return xp.where(stand_in, earlier, now - xp.asarray(gains) @ surprise)
+        return xp.where(stand_in, earlier, now - xp.asarray(gains) @ innovation)
 
 
 def rough_controls(excerpt: Steps) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdefit.compute.arrays import Array
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 
 _WINDOWS = (4, 16, 64)
 _SIGNIFICANT = 4.0  # standard errors

@@ -6,8 +6,9 @@ from typing import Any
 
 from sdefit.compute.arrays import Array, namespace
 from sdefit.data.domain import TIME, stack_inputs
+from sdefit.data.steps import Steps
 from sdefit.estimators.paths.loops import Loop
-from sdefit.estimators.paths.steps import Pace, Steps
+from sdefit.estimators.paths.steps import Pace
 from sdefit.estimators.rows import series_weight
 from sdefit.model.learned import LearnedSDE
 
@@ -89,7 +90,7 @@ class Residuals:
         return steps.start[TIME, :] - steps.before[TIME, :], self.pilot.drift_field(steps.before)
 
     @cached_property
-    def surprise(self) -> Any:
+    def innovation(self) -> Any:
         """The previous step's error by Euler's rule, which does not involve the present control."""
         (duration, drift), x = self._before, self.pilot.domain.states
         return self.steps.start[x, :] - self.steps.before[x, :] - duration * drift
@@ -97,11 +98,11 @@ class Residuals:
     @cached_property
     def previous(self) -> Any:
         """The previous step's error, scaled so that a reading's error in it cancels that in `current`."""
-        steps, domain, xp = self.steps, self.pilot.domain, namespace(self.surprise)
+        steps, domain, xp = self.steps, self.pilot.domain, namespace(self.innovation)
         before, start, end = (z[domain.controls, :] for z in (steps.before, steps.start, steps.end))
         u = xp.where(start == end, before, start)  # a held control changes only after the reading
         drift = self.pilot.drift_field(stack_inputs(steps.start[TIME, :], steps.start[domain.states, :], u))
-        return xp.where(self.follows, self.surprise - steps.durations * (drift - self._before[1]) / 2, 0.0)
+        return xp.where(self.follows, self.innovation - steps.durations * (drift - self._before[1]) / 2, 0.0)
 
     def middle_from_opening(self, loop: Loop) -> Any:
         """As `expected_middle`, but free of the control's answers to the step's own noise."""
@@ -117,7 +118,7 @@ class Residuals:
         earlier = steps.before[domain.states, :] + series_weight(self.pilot, duration) * duration * drift
         x = xp.where(xp.asarray(noisy[:, None]), earlier, steps.start[domain.states, :])
         u = loop.before_step(steps.start[domain.controls, :], steps.opening)
-        u = loop.before_readings(noisy, u, steps.before[domain.controls, :], self.surprise)
+        u = loop.before_readings(noisy, u, steps.before[domain.controls, :], self.innovation)
         return self._halfway(stack_inputs(steps.start[TIME, :], x, u), drift)
 
     def _halfway(self, z: Any, drift: Any) -> Any:

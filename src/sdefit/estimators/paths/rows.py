@@ -11,6 +11,7 @@ from sdefit.compute.progress import announce
 from sdefit.data.domain import TIME
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
+from sdefit.data.steps import Steps
 from sdefit.estimators.glitches import warn_of_glitches
 from sdefit.estimators.paths.accumulate import Accumulator, Sums
 from sdefit.estimators.paths.free_runs import FreeRuns
@@ -20,7 +21,7 @@ from sdefit.estimators.paths.memory import contradicts_a_sensor
 from sdefit.estimators.paths.noise import StepNoise
 from sdefit.estimators.paths.periods import find_frequencies
 from sdefit.estimators.paths.residuals import Residuals
-from sdefit.estimators.paths.steps import INTERLEAVED, Pace, Part, Steps, cut_into_parts, groups_in
+from sdefit.estimators.paths.steps import INTERLEAVED, Pace, Part, cut_into_parts, groups_in
 from sdefit.estimators.paths.stride import choose_stride
 from sdefit.estimators.paths.survey import survey
 from sdefit.estimators.paths.targets import Weighting

@@ -11,7 +11,7 @@ from scipy.fft import dst
 from scipy.optimize import nnls
 
 from sdefit.compute.arrays import Array
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 
 _SHARES = np.geomspace(1e-6, 1, 40)  # of the residuals' mean square, to set out from the best
 _ITERATIONS = 4

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdefit.compute.arrays import Array
-from sdefit.estimators.paths.steps import Steps
+from sdefit.data.steps import Steps
 
 # Mean squared changes, as multiples of that between consecutive readings.
 _MOSTLY_NOISE, _MUCH_NOISE = 1.3, 1.6

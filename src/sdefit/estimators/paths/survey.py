@@ -10,7 +10,8 @@ from sdefit.compute.parallel import Executor, map_blocks
 from sdefit.compute.progress import announce
 from sdefit.data.experiment import Names, check_same_system
 from sdefit.data.shards import Shard
-from sdefit.estimators.paths.steps import Part, Steps, groups_in
+from sdefit.data.steps import Steps
+from sdefit.estimators.paths.steps import Part, groups_in
 from sdefit.estimators.rows import TooLittleData
 
 _SAMPLE_STEPS = 120_000

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sdefit.compute.arrays import Array, namespace
+from sdefit.data.steps import Steps
 from sdefit.estimators.paths.loops import Loop
 from sdefit.estimators.paths.noise import StepNoise
 from sdefit.estimators.paths.residuals import Residuals
-from sdefit.estimators.paths.steps import Pace, Steps
+from sdefit.estimators.paths.steps import Pace
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
 from sdefit.terms.basis import Features

@@ -1,6 +1,6 @@
 """The noise in weak rows, which depends on whether the snapshots show the same individuals.
 
-The same individuals make the probes' means wander, so their changes are independent. Fresh individuals
+The same individuals make the tested means wander, so their changes are independent. Fresh individuals
 make the means themselves independent, so neighbouring changes are anticorrelated. Users need not say
 which they have: the mix is estimated from a pilot model's residuals.
 """
@@ -55,7 +55,7 @@ class RowNoise:
     def estimate(
         cls, windows: Sequence[Window], residuals: Sequence[Array], diffusion: Array, *, rough: bool
     ) -> "RowNoise":
-        """Maximise the likelihood of `residuals`, taking each probe's series on its own.
+        """Maximise the likelihood of `residuals`, taking each test function's series on its own.
 
         If the pilot is `rough`, the wander stands in for its `diffusion` where that is less.
         """
@@ -89,16 +89,16 @@ class RowNoise:
 
     def whiten(self, window: Window, rows: Array) -> Array:
         """Make `rows` (L − 1, T, columns) independent with unit noise, by a block Cholesky recursion."""
-        probes, directions, levels = window.probes, _by_class(window), self.fresh * window.level_noise
+        tests, directions, levels = window.tests, _by_class(window), self.fresh * window.level_noise
         levels[0] *= _ANCHOR
-        caution = probes.directions**2 @ self.diffusion
-        caution[: probes.n_states] = 0
-        caution[: probes.first_bump] *= _SPREAD_CAUTION * min(self.fresh, 1)
-        caution[probes.first_bump :] *= _SHAPE_CAUTION / probes.width**2
+        caution = tests.directions**2 @ self.diffusion
+        caution[: tests.n_states] = 0
+        caution[: tests.first_bump] *= _SPREAD_CAUTION * min(self.fresh, 1)
+        caution[tests.first_bump :] *= _SHAPE_CAUTION / tests.width**2
         rates = (directions * self.wander.ravel()) @ directions.T + np.diag(caution)
         own = _wandering(window) * rates + levels[:-1] + levels[1:]
         rule = _time_rule_errors(window) ** 2 + _long_interval_variances(window)
-        own += rule[:, :, None] * np.eye(probes.size)
+        own += rule[:, :, None] * np.eye(tests.size)
         white, link = np.empty_like(rows), np.zeros_like(own[0])
         for i, (covariance, block) in enumerate(zip(own, rows, strict=True)):
             inverse = np.linalg.inv(np.linalg.cholesky(covariance - link @ link.T))
@@ -126,9 +126,9 @@ def _wandering(window: Window) -> Array:
 
 
 def _time_rule_errors(window: Window) -> Array:
-    """About how far off each interval's integral is: most where a probe changes pace quickly."""
+    """About how far off each interval's integral is: most where a test function changes pace quickly."""
     steps = np.diff(window.times)[:, None]
-    errors, first = np.zeros_like(window.changes), window.probes.first_bump
+    errors, first = np.zeros_like(window.changes), window.tests.first_bump
     if len(steps) >= 3:
         bends = np.pad(np.diff(window.changes / steps, 2, axis=0), ((1, 1), (0, 0)), mode="edge")
         errors = _TIME_RULE_ERROR * bends * steps
@@ -138,15 +138,15 @@ def _time_rule_errors(window: Window) -> Array:
 
 def _long_interval_variances(window: Window) -> Array:
     """An interval that outlasts the clouds' settling multiplies its end's sampling noise by its length."""
-    probes, n = window.probes, window.probes.n_states
-    shares = (probes.directions / np.linalg.norm(probes.directions[:n], axis=0)) ** 2
+    tests, n = window.tests, window.tests.n_states
+    shares = (tests.directions / np.linalg.norm(tests.directions[:n], axis=0)) ** 2
     excess = np.maximum(np.outer(np.diff(window.times), shares @ window.rates / shares.sum(1)) - RESOLVED, 0)
-    orders = np.repeat(_SETTLING_ORDERS, [n, probes.first_bump - n, len(probes.offsets)])
+    orders = np.repeat(_SETTLING_ORDERS, [n, tests.first_bump - n, len(tests.offsets)])
     sampling = (orders * excess) ** 2 * np.einsum("ltt->lt", window.level_noise[1:])
     return np.asarray(sampling + (_LONG_RULE_ERROR * np.minimum(excess, 1) * window.changes) ** 2)
 
 
 def _by_class(window: Window) -> Array:
-    """The probes' directions (T, 2n): those of the linear probes on the left, the others on the right."""
-    directions, n = window.probes.directions, window.probes.n_states
+    """The test functions' directions (T, 2n): the linear ones' on the left, the others' on the right."""
+    directions, n = window.tests.directions, window.tests.n_states
     return np.asarray(block_diag(directions[:n], directions[n:]))

@@ -60,7 +60,7 @@ class WeakRows:
         speeds = [np.diff(w.means, axis=0) / np.diff(w.times)[:, None] for w in windows]
         self._step = float(np.median(np.concatenate([np.diff(window.times) for window in windows])))
         self._widths = np.mean(
-            [1 / np.linalg.norm(w.probes.directions[: runs[0].n_states], axis=0) for w in windows], 0
+            [1 / np.linalg.norm(w.tests.directions[: runs[0].n_states], axis=0) for w in windows], 0
         )
         self._speeds = np.sqrt((np.vstack(speeds) ** 2).mean(0)) + 0.1 * self._widths / self._step
 
@@ -90,13 +90,13 @@ class WeakRows:
                 f"{MAX_COUPLED_UNKNOWNS:,}, since memory grows with their square; "
                 'pass diffusion="constant", or a smaller centres='
             )
-        probe = self._within(Effort.GLANCE)
+        some = self._within(Effort.GLANCE)
         jacobian = series_weight(pilot, self._step) * pilot.drift_field.slope[:, pilot.domain.states]
         diffusion = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
         noise = RowNoise.of_sampling(diffusion)
         if not self._sampling_only:
-            residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), probe))
-            noise = RowNoise.estimate(probe, residuals, diffusion, rough=effort is Effort.GLANCE)
+            residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), some))
+            noise = RowNoise.estimate(some, residuals, diffusion, rough=effort is Effort.GLANCE)
         executor = self._executor if effort is Effort.ALL else None
         job = partial(_equations, layout, noise, jacobian, self._device)
         return reduce(add, map_blocks(job, self._within(effort), executor))
@@ -149,21 +149,21 @@ def _summarised(stretches: list[Series], scales: Scales) -> list[Window]:
 
 
 def _loadings(window: Window, pattern: Array) -> Array:
-    """What multiplies `g′` (drift) or `g″` (diffusion) in each probe's row, for an output's pattern."""
-    directions = window.probes.directions
+    """What multiplies `g′` (drift) or `g″` (diffusion) in each test function's row, for this pattern."""
+    directions = window.tests.directions
     along = directions @ pattern
     return np.asarray(along if pattern.ndim == 1 else (along * directions).sum(1) / 2)
 
 
 def _targets(window: Window, jacobian: Array) -> Array:
-    """The probes' changes, plus what the trapezoid rule would add to those of a linear system.
+    """The test functions' changes, plus what the trapezoid rule would add to those of a linear system.
 
     A mean or a covariance that obeys `y′ = K y + c` is off by `Δt² K² Δy / 12`.
     """
-    probes, n = window.probes, len(jacobian)
-    whitening = probes.directions[:n]
+    tests, n = window.tests, len(jacobian)
+    whitening = tests.directions[:n]
     slope = whitening @ jacobian @ np.linalg.inv(whitening)
-    along = probes.directions[n : probes.first_bump] @ np.linalg.inv(whitening)
+    along = tests.directions[n : tests.first_bump] @ np.linalg.inv(whitening)
     squares = along[:, :, None] * along[:, None, :]
     rates = (slope.T @ squares + squares @ slope).reshape(len(along), -1)
     operator = block_diag(slope, rates @ np.linalg.pinv(squares.reshape(len(along), -1)))
@@ -189,7 +189,7 @@ def _equations(
 
 
 def _residuals(pilot: LearnedSDE, jacobian: Array, device: Device, window: Window) -> Array:
-    n, directions = pilot.domain.n_states, window.probes.directions
+    n, directions = pilot.domain.n_states, window.tests.directions
     full = pilot.diffusion_at(pilot.support[:, :1]).ndim == 3
     pairs = (directions[:, :, None] * directions[:, None, :]).reshape(-1, n * n) if full else directions**2
 
@@ -203,5 +203,5 @@ def _residuals(pilot: LearnedSDE, jacobian: Array, device: Device, window: Windo
         np.einsum("ilt,ti->lt", first[:n], directions) + np.einsum("ilt,ti->lt", second[n:], pairs) / 2
     )
     residuals = _targets(window, jacobian) - predicted
-    residuals[window.abrupt, window.probes.first_bump :] = 0  # these rows are not used
+    residuals[window.abrupt, window.tests.first_bump :] = 0  # these rows are not used
     return np.asarray(residuals)

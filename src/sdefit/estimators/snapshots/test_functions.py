@@ -16,7 +16,7 @@ _FEWEST_FOR_SHAPE = 60  # individuals; in smaller clouds the bumps see only nois
 
 
 @dataclass(frozen=True, eq=False)
-class Probes:
+class TestFunctions:
     """`n` linear profiles, then squares, then bumps at `offsets`, along `directions` (T, n)."""
 
     directions: Array
@@ -24,8 +24,8 @@ class Probes:
     width: float
 
     @classmethod
-    def for_clouds(cls, covariance: Array, grain: Array, count: float) -> "Probes":
-        """Probes suited to clouds of `count` individuals, whose values lie `grain` apart."""
+    def for_clouds(cls, covariance: Array, grain: Array, count: float) -> "TestFunctions":
+        """Test functions suited to clouds of `count` individuals, whose values lie `grain` apart."""
         n = len(covariance)
         spread = np.sqrt(covariance.diagonal())
         values, vectors = np.linalg.eigh(covariance / np.outer(spread, spread))

@@ -13,7 +13,7 @@ from sdefit.data.controls import Control, as_control
 from sdefit.data.domain import stack_inputs
 from sdefit.estimators.snapshots.quadrature import Quadrature
 from sdefit.estimators.snapshots.scales import Scales
-from sdefit.estimators.snapshots.test_functions import Probes
+from sdefit.estimators.snapshots.test_functions import TestFunctions
 
 _CHUNK = 8192
 _POOLED = 2000  # individuals behind each estimate of a covariance, where neighbours have that many
@@ -22,16 +22,16 @@ _RIDGE = 2e-3
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Snapshots `clouds` at `times`, seen through T probes.
+    """Snapshots `clouds` at `times`, seen through T test functions.
 
     Attributes
     ----------
     changes : (L − 1, T)
-        How each probe's mean changed over each interval: the left side of the equation.
+        How each test function's mean changed over each interval: the left side of the equation.
     mean_slopes : (L, T)
-        `E g′`, which the cloud's own motion multiplies; zero for the linear probes, which track it.
+        `E g′`, which the cloud's own motion multiplies; zero for the linear test functions, which track it.
     level_noise : (L, T, T)
-        Covariance of the probes' means, were each snapshot a fresh sample.
+        Covariance of the test functions' means, were each snapshot a fresh sample.
     slope_products : (L, T, T)
         Times `vᵀ a v′`, the rate at which the means wander, were the individuals the same throughout.
     abrupt : (L − 1,)
@@ -44,7 +44,7 @@ class Window:
     clouds: Sequence[Array]
     control: Control
     quadrature: Quadrature
-    probes: Probes
+    tests: TestFunctions
     means: Array
     changes: Array
     mean_slopes: Array
@@ -63,9 +63,9 @@ class Window:
             deviations = cloud[:: 1 + len(cloud) // _CHUNK] - mean
             covariance += deviations.T @ deviations / (len(deviations) * len(clouds))
         padding = np.maximum(scales.least_variance - covariance.diagonal(), 0)
-        probes = Probes.for_clouds(covariance + np.diag(padding), scales.grain, float(counts.mean()))
-        levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, probes, padding)
-        levels[:, :n] = (means - means[0]) @ probes.directions[:n].T
+        tests = TestFunctions.for_clouds(covariance + np.diag(padding), scales.grain, float(counts.mean()))
+        levels, mean_slopes, level_noise, slope_products = _statistics(clouds, means, tests, padding)
+        levels[:, :n] = (means - means[0]) @ tests.directions[:n].T
         quadrature, variances = Quadrature.between(times, control, scales.rates), levels[:, n : 2 * n]
         narrow = np.append((3 * variances[:-1] < variances[1:]).any(1), False)
         return cls(
@@ -73,7 +73,7 @@ class Window:
             clouds,
             control if quadrature.controls is None else as_control(None),  # its values are in the nodes
             quadrature,
-            probes,
+            tests,
             means,
             np.diff(levels, axis=0),
             mean_slopes,
@@ -91,7 +91,7 @@ class Window:
     def with_noise(self) -> "Window":
         if self.level_noise.size:
             return self
-        *_, level_noise, slope_products = _statistics(self.clouds, self.means, self.probes, self.padding)
+        *_, level_noise, slope_products = _statistics(self.clouds, self.means, self.tests, self.padding)
         return replace(self, level_noise=level_noise, slope_products=slope_products)
 
     @property
@@ -107,7 +107,7 @@ class Window:
     def integrals(self, functions: Callable[[Any], Any], count: int, device: Device) -> tuple[Array, Array]:
         """`∫ E[f (g′ − E g′)] dt` and `∫ E[f g″] dt`, each (count, L − 1, T), for `count` functions f."""
         xp, snapshots = device_namespace(device), self.quadrature.snapshots
-        slopes, curvatures = self.probes.recipes()
+        slopes, curvatures = self.tests.recipes()
         moments = np.zeros((len(snapshots), slopes.shape[1], count))
         for batch in self._batches(
             max(2 * BLOCK_VALUES // (count + 30), 512) if device == "cpu" else 1 << 18
@@ -121,7 +121,7 @@ class Window:
             left, right = (
                 xp.permute_dims(xp.reshape(values, (values.shape[0], len(batch), -1)), (1, 0, 2))
                 for values in (
-                    self.probes.ingredients(xp.asarray(np.hstack(deviations))),
+                    self.tests.ingredients(xp.asarray(np.hstack(deviations))),
                     functions(xp.asarray(np.hstack(inputs))),
                 )
             )
@@ -144,15 +144,17 @@ class Window:
             yield from (group[part] for part in slices(len(group), max(points // length, 1)))
 
 
-def _statistics(clouds: Sequence[Array], means: Array, probes: Probes, padding: Array) -> tuple[Array, ...]:
-    """The probes' means, then a window's `mean_slopes`, `level_noise` and `slope_products`."""
-    n, size, counts = probes.n_states, probes.size, np.array([len(cloud) for cloud in clouds])
+def _statistics(
+    clouds: Sequence[Array], means: Array, tests: TestFunctions, padding: Array
+) -> tuple[Array, ...]:
+    """The test functions' means, then a window's `mean_slopes`, `level_noise` and `slope_products`."""
+    n, size, counts = tests.n_states, tests.size, np.array([len(cloud) for cloud in clouds])
     first, second, slopes_second = (
         np.zeros((len(clouds), *shape)) for shape in ((2, size), *[(size, size)] * 2)
     )
     for k, cloud in enumerate(clouds):
         for chunk in slices(len(cloud), _CHUNK):
-            values, slopes = probes.values_and_slopes(_deviations(cloud[chunk], means[k], len(cloud)))
+            values, slopes = tests.values_and_slopes(_deviations(cloud[chunk], means[k], len(cloud)))
             first[k] += values.sum(1), slopes.sum(1)
             second[k] += values @ values.T
             slopes_second[k] += slopes @ slopes.T
@@ -160,10 +162,10 @@ def _statistics(clouds: Sequence[Array], means: Array, probes: Probes, padding: 
     slope_products = slopes_second / counts[:, None, None] - _outer(mean_slopes)
     mean_slopes[:, :n], slope_products[:, :n, :n] = 0, 1
     covariances = second / counts[:, None, None] - _outer(levels)
-    # Centring on the sample's own mean takes the linear part out of every other probe's noise.
+    # Centring on the sample's own mean takes the linear part out of every other test function's noise.
     centring = np.tile(np.eye(size), (len(clouds), 1, 1))
-    centring[:, :, :n] -= mean_slopes[:, :, None] * (probes.directions @ np.linalg.inv(probes.directions[:n]))
-    lacking = np.diag(probes.directions**2 @ padding)
+    centring[:, :, :n] -= mean_slopes[:, :, None] * (tests.directions @ np.linalg.inv(tests.directions[:n]))
+    lacking = np.diag(tests.directions**2 @ padding)
     level_noise = _pooled(centring @ covariances @ centring.mT + lacking, counts)
     slope_products[:, n:, n:] += lacking[n:, n:]
     return levels, mean_slopes, level_noise, _pooled(slope_products, counts)

@@ -1,6 +1,6 @@
 """One Fokker-Planck matching problem: its points, and the unknowns and solution for given hyperparameters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout, Output, entry_patterns
 from sdefit.regression.solve import constrain_softly, solve_ridge
 from sdefit.terms.basis import Basis
-from sdefit.terms.nystrom import choose_centres
+from sdefit.terms.kernels import NystromFeatures
+from sdefit.terms.polynomials import CONSTANT, Monomial
 from sdefit.terms.radial import KERNELS
 
 _POINTS, _FEWEST_PER_EXPERIMENT = 16_000, 50
@@ -49,7 +50,7 @@ class Unknowns:
 
     layout: Layout
     prior: Array
-    basis: Basis
+    kernel: NystromFeatures
 
     def reduced(self, equations: NormalEquations) -> NormalEquations:
         """The equations for `v`. The prior has one block for each output, which saves most of the work."""
@@ -103,17 +104,17 @@ class Matching:
     def unknowns(self, length_scales: tuple[float, ...], diffusion: str) -> Unknowns:
         domain, n = self.domain, self.domain.n_states
         patterns = [np.eye(n)] if diffusion == "scalar" else entry_patterns(n, full=diffusion != "diagonal")
-        basis, orthonormal = self._basis(length_scales, n + (diffusion != "constant") * len(patterns))
-        bumps, linear = len(basis.monomials) + np.arange(len(basis.centres)), np.arange(len(basis.monomials))
+        basis, term = self._basis(length_scales, n + (diffusion != "constant") * len(patterns))
+        linear, centres = np.split(np.arange(basis.size), [-term.size])
         outputs, priors = [], []
 
         def add(pattern: Array, size: float, monomials: Array, *, kernel: bool) -> None:
             if not self.moving:  # as published
                 size, monomials = 1.0, monomials[: 0 if kernel else 1]
-            outputs.append(Output(pattern, np.r_[monomials, bumps] if kernel else monomials))
+            outputs.append(Output(pattern, np.r_[monomials, centres] if kernel else monomials))
             priors.append(size * _LINEAR_PRIOR * np.eye(len(monomials)))
             if kernel:
-                priors.append(size * orthonormal)
+                priors.append(size * term.whitening)
 
         for direction, scale in zip(np.eye(n), domain.scale[domain.states], strict=True):
             add(direction, scale / self.duration, linear, kernel=True)
@@ -121,24 +122,17 @@ class Matching:
             size = self.width @ pattern @ self.width / pattern.sum() / self.duration
             add(pattern, size, linear[:1], kernel=diffusion != "constant")
         noise = basis.without_unused(np.arange(basis.size) == 0)[0] if diffusion == "constant" else basis
-        return Unknowns(Layout(basis, noise, tuple(outputs)), block_diag(*priors), basis)
+        return Unknowns(Layout(basis, noise, tuple(outputs)), block_diag(*priors), term)
 
-    def _basis(self, length_scales: tuple[float, ...], functions: int) -> tuple[Basis, Array]:
+    def _basis(self, length_scales: tuple[float, ...], functions: int) -> tuple[Basis, NystromFeatures]:
         domain, kernel, pinned = self.domain, KERNELS[self.settings.kernel], self.settings.centres
         rates = domain.varies * domain.scale / length_scales
         in_all = int(np.clip(self.observations // _OBSERVATIONS_PER_CENTRE, *_CENTRES_IN_ALL))
         limit = pinned or max(min(_CENTRES, in_all // functions), 4)
-        centres, orthonormal = choose_centres(
-            kernel, domain.standardise(self.sample).T, rates, limit, 1e-10 if pinned else _TOLERANCE
-        )
-        inputs = [0, *(1 + i for i in range(domain.size) if domain.varies[i] and i != TIME)]
-        basis = replace(
-            Basis.empty(domain, kernel),
-            monomials=np.outer(inputs, [1, 0, 0]),
-            centres=centres,
-            rates=np.tile(rates, (len(centres), 1)),
-        )
-        return basis, orthonormal
+        points, tolerance = domain.standardise(self.sample).T, 1e-10 if pinned else _TOLERANCE
+        term = NystromFeatures.covering(kernel, points, rates, limit, tolerance)
+        linear = [Monomial((i,)) for i in range(domain.size) if domain.varies[i] and i != TIME]
+        return Basis.of([CONSTANT, *linear, term], domain, kernel), term
 
     def floor(self, diffusion: str) -> Array:
         pinned = self.settings.per_state("floor", self.runs[0].names)
@@ -155,17 +149,17 @@ class Matching:
 
     def model(self, candidate: Candidate, unknowns: Unknowns, weights: Array) -> LearnedSDE:
         # Neighbouring rows share their noise, so the ridge's posterior would overstate what is known.
-        spread, layout = np.empty((len(weights), 0)), unknowns.layout
+        factor, layout = np.empty((len(weights), 0)), unknowns.layout
         return LearnedSDE(
             names=self.runs[0].names,
-            drift_field=layout.drift_field(weights, spread, self.support),
-            diffusion_field=layout.diffusion_field(weights, spread),
+            drift_field=layout.drift_field(weights, factor, self.support),
+            diffusion_field=layout.diffusion_field(weights, factor),
             floor=self.floor(candidate.diffusion),
             support=self.support,
-            record=self._record(candidate, unknowns.basis),
+            record=self._record(candidate, unknowns.kernel),
         )
 
-    def _record(self, candidate: Candidate, basis: Basis) -> Record:
+    def _record(self, candidate: Candidate, term: NystromFeatures) -> Record:
         names = self.runs[0].names
         settings: dict[str, Any] = {
             "diffusion": candidate.diffusion,
@@ -173,14 +167,14 @@ class Matching:
             "kernel": self.settings.kernel,
             "length_scales": list(candidate.length_scales),
             "ridge": candidate.ridge,
-            "centres": len(basis.centres),
+            "centres": term.size,
             "floor": self.floor(candidate.diffusion).tolist(),
             "frame": "moving" if self.moving else "fixed",
             **vars(candidate.bandwidths),
             "points": self.count,
             "sampling": self.sampling,
         }
-        used = [name for name, rate in zip(names.inputs, basis.rates[0], strict=True) if rate]
+        used = [names.inputs[i] for i in term.inputs]
         kernel = [f"kernel in ({', '.join(used)})"] if used else []
         terms = {
             "drift": ["linear", *kernel] if self.moving else kernel or ["constant"],

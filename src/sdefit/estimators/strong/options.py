@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from sdefit.compute.arrays import check_choice
 from sdefit.compute.limits import MAX_MATCHING_POINTS
-from sdefit.estimators.settings import check_choice
 
 FrameKind: TypeAlias = Literal["moving", "fixed"]
 Sampling: TypeAlias = Literal["near", "uniform"]

@@ -11,7 +11,7 @@ from sdefit.estimators.strong.density import DensityDerivatives, DensityEstimate
 from sdefit.estimators.strong.frame import Clouds
 from sdefit.estimators.strong.options import Sampling
 from sdefit.estimators.strong.smoothing import Bandwidths
-from sdefit.terms.derivatives import Response
+from sdefit.terms.basis import Response
 
 _SHARED_PER_STATE = 48
 _DIFFERENCE_STEP = 1e-4  # of a state's scale

@@ -11,7 +11,6 @@ from sdefit.data.domain import TIME
 from sdefit.estimators.strong.points import Points
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
-from sdefit.terms.derivatives import differentiate
 
 _BLOCKS_PER_TASK = 8
 
@@ -29,11 +28,11 @@ def design(layout: Layout, points: Points) -> Array:
     """What each unknown adds to `∂p/∂t` at each point: (unknowns, P)."""
     density = points.density
     p, gradient, hessian = density.value, density.gradient.T.copy(), density.hessian.T.copy()
-    drift = diffusion = differentiate(layout.drift_features, points.z, points.response)
+    drift = diffusion = layout.drift_features.derivatives(points.z, points.response)
     if layout.diffusion_features is not layout.drift_features:
-        diffusion = differentiate(layout.diffusion_features, points.z, points.response)
+        diffusion = layout.diffusion_features.derivatives(points.z, points.response)
     slope = cache(diffusion.first)
-    flat = not layout.diffusion_features.inputs[:, TIME + 1 :].any()
+    flat = not np.delete(layout.diffusion_features.inputs, TIME, axis=1).any()
 
     @cache
     def term(i: int, j: int | None = None) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.compute.progress import announce
-from sdefit.data.domain import TIME
+from sdefit.data.domain import TIME, in_input_order
 from sdefit.estimators.strong.matching import Candidate, density_level
 from sdefit.estimators.strong.options import StrongOptions
 from sdefit.estimators.strong.smoothing import Bandwidths
@@ -123,7 +123,7 @@ class Search:
             )
 
     def _without_states(self, rungs: tuple[int, ...]) -> tuple[int, ...]:
-        return (rungs[TIME], *[0] * self.domain.n_states, *rungs[self.domain.controls])
+        return in_input_order(rungs[TIME], [0] * self.domain.n_states, rungs[self.domain.controls])
 
     def _neighbours(self, rungs: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
         for move, i in itertools.product((1, -1), np.flatnonzero(self.domain.varies)):
