@@ -3,14 +3,13 @@
 >>> runs = sdefit.systems.CONTROLLED_OU.experiments(n_controls=4, n_paths=200, rng=0)
 """
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed, check_count
 from sdefit.data.controls import ControlLike, Sampled
 from sdefit.data.experiment import Experiment
 from sdefit.model.sde import SDE
@@ -71,7 +70,8 @@ class System:
             Whether to take snapshots of new individuals at each time, as a destructive assay does.
         """
         count = self.n_paths if n_paths is None else n_paths
-        _check_counts(n_paths=count, n_times=n_times)
+        check_count("n_paths", count)
+        check_count("n_times", n_times)
         if (control is None) != (self.family is None):
             raise ValueError(f"{self.name} " + ("needs a control" if self.family else "takes no control"))
         generator, times = np.random.default_rng(rng), self.times(n_times)
@@ -101,7 +101,7 @@ class System:
         """A training set under random controls, of the paper's size by default. See `experiment`."""
         generator = np.random.default_rng(rng)
         count = self.n_controls if n_controls is None else n_controls
-        _check_counts(n_controls=count)
+        check_count("n_controls", count)
         controls = [self.draw_control(rng=generator) for _ in range(count)]
         return [
             self.experiment(
@@ -109,12 +109,6 @@ class System:
             )
             for u in controls
         ]
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive whole number, not {count!r}")
 
 
 def two_step(before: float, after: float, switch: float) -> Sampled:

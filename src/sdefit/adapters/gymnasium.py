@@ -10,6 +10,7 @@ from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.controls import Constant
 from sdefit.decisions.assessment import Loss, RunningCost, checked_horizon, per_path
 from sdefit.decisions.reach import as_bounds
+from sdefit.model.arguments import as_samples
 from sdefit.model.sde import SDE
 from sdefit.model.stepping import Batch, Stepper
 
@@ -35,7 +36,7 @@ class SDEEnv(gymnasium.Env[Array, Array]):
         self.model, self.loss, self.running_cost = model, loss, running_cost
         self.times = checked_horizon(times, loss, running_cost)
         self.low, self.high = as_bounds(bounds, model)
-        self.starts = model.initial_samples(x0)
+        self.starts = as_samples(model.names, x0)
         self.action_space = gymnasium.spaces.Box(self.low, self.high, dtype=np.float64)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.starts.shape[1:], np.float64)
         self._stepper: Stepper | None = None

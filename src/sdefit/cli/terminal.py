@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TextIO
 
 from sdefit.compute.progress import listening
@@ -42,11 +42,9 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def progress(first_stage: str) -> Iterator[None]:
+def progress(first_stage: str) -> AbstractContextManager[None]:
     """Show the stages that the library announces: as a bar on a terminal, else as occasional lines."""
-    with _bar(first_stage) if sys.stderr.isatty() else _lines():
-        yield
+    return _bar(first_stage) if sys.stderr.isatty() else _lines()
 
 
 @contextmanager

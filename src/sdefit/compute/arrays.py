@@ -1,5 +1,7 @@
 """Array types, input checks, scales, and the choice between NumPy and another array library."""
 
+import inspect
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -50,6 +52,28 @@ def as_times(values: ArrayLike, name: str = "times") -> Array:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: object, least: int = 1, most: float = np.inf) -> None:
+    if not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
+        span = f"from {least} to {most:,}" if most < np.inf else f"of at least {least}"
+        kind = "positive whole number" if (least, most) == (1, np.inf) else f"whole number {span}"
+        raise ValueError(f"{name} must be a {kind}, not {value!r}")
+
+
+def check_positive(name: str, value: object) -> None:
+    """None passes: it leaves the choice to the fit."""
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < np.inf):
+        raise ValueError(f"{name} must be positive and finite, not {value!r}")
+
+
+def accepts(function: Any, count: int) -> bool:
+    """Whether a user's function can be called with `count` arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in function has no signature to check
+    return True
 
 
 def varies(samples: Array) -> Array:

@@ -1,14 +1,13 @@
 """Controls: constants, functions of time, recorded values, and state feedback."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, as_floats, as_times
+from sdefit.compute.arrays import Array, accepts, as_floats, as_times, check_choice
 
 Hold: TypeAlias = Literal["previous", "linear"]
 
@@ -109,8 +108,7 @@ class Sampled(OpenLoop):
     """
 
     def __init__(self, times: ArrayLike, values: ArrayLike, hold: Hold = "previous") -> None:
-        if hold not in ("previous", "linear"):
-            raise ValueError(f'hold must be "previous" or "linear", not {hold!r}')
+        check_choice("hold", hold, get_args(Hold))
         self.times, self.hold = as_times(times, "control times"), hold
         array = as_floats(values, "control values")
         self.values = array[:, None] if array.ndim == 1 else array
@@ -203,14 +201,10 @@ def as_control(control: Any) -> Control:
     if control is None:
         return Constant(np.empty(0))
     if callable(control):
-        try:
-            inspect.signature(control).bind(0.0)
-        except TypeError:
+        if not accepts(control, 1):
             raise ValueError(
                 "a control function takes the time alone, u(t); wrap a function u(t, x) in sdefit.Feedback"
-            ) from None
-        except ValueError:  # built-in functions have no signature to check
-            pass
+            )
         return TimeFunction(control)
     value = np.atleast_1d(as_floats(control, "control"))
     if value.ndim > 1:

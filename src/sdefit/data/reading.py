@@ -60,26 +60,10 @@ def read(
         Paths that share their times are in one, padded with NaN. Paths with times of their own are
         in separate ones, which have the same `label`.
     """
+    options = {name: value for name, value in locals().items() if name != "source"}
     from sdefit.data.tables.loading import read_experiments
 
-    options = Options.checked(
-        time=time,
-        state=state,
-        control=control,
-        path=path,
-        experiment=experiment,
-        snapshots=snapshots,
-        hold=hold,
-        dt=dt,
-        like=like,
-        time_unit=time_unit,
-        time_format=time_format,
-        header=header,
-        decimal=decimal,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    return read_experiments(source, options)
+    return read_experiments(source, Options.checked(**options))
 
 
 def scan(files: Any, *, shard_rows: int = 1_000_000, **options: Any) -> list[Shard]:

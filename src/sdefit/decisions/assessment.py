@@ -1,6 +1,5 @@
 """The expectation and the risk of a loss under a given control, with Monte Carlo error bars."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, Seed, as_floats
+from sdefit.compute.arrays import Array, Seed, accepts, as_floats
 from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.data.controls import ControlLike, Feedback, as_control
 from sdefit.data.experiment import Experiment
@@ -115,19 +114,9 @@ def checked_horizon(times: ArrayLike, loss: Loss | None, running_cost: RunningCo
     if loss is None and running_cost is None:
         raise ValueError("there is no cost; give loss=, running_cost=, or both")
     for name, function, arguments in (("loss", loss, "x"), ("running_cost", running_cost, "txu")):
-        if function is not None and not _takes(function, len(arguments)):
+        if function is not None and not accepts(function, len(arguments)):
             raise ValueError(f"{name} must be a function of ({', '.join(arguments)}), with x of shape (P, n)")
     return checked_times(times)
-
-
-def _takes(function: Callable[..., ArrayLike], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # a built-in function has no signature to check
-        pass
-    return True
 
 
 def per_path(values: ArrayLike, count: int, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""What an experiment would teach, and how near it would come to the walls of a safe box."""
+"""An experiment's expected information about the drift, and its excursions from a safe box."""
 
 from dataclasses import dataclass
 

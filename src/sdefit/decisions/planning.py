@@ -1,7 +1,6 @@
 """Risk-averse optimal control (Eq. 33): the open-loop control with the lowest mean cost plus risk."""
 
 import heapq
-import numbers
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed, check_choice, check_count
 from sdefit.compute.parallel import serial_blas
 from sdefit.compute.progress import announce
 from sdefit.data.controls import Sampled, as_control
@@ -18,6 +17,7 @@ from sdefit.decisions.grids import search_knots, search_step
 from sdefit.decisions.measures import MEASURES, Estimate, RiskName, check_tail
 from sdefit.decisions.reach import as_bounds, beyond_data
 from sdefit.decisions.rollout import Problem, Rollout, Trial
+from sdefit.model.arguments import as_samples, starting_rows
 from sdefit.model.sde import SDE, check_model, warn_outside
 
 _ROUGH_PIECES, _ROUGH_STEPS = 10, 20
@@ -87,15 +87,13 @@ def plan(
     grid, generator = checked_horizon(times, loss, running_cost), np.random.default_rng(rng)
     check_model(model)
     check_tail(tail)
-    if risk not in MEASURES:
-        raise ValueError(f"risk must be one of {', '.join(map(repr, MEASURES))}, not {risk!r}")
+    check_choice("risk", risk, tuple(MEASURES))
     if not 0 <= risk_weight < np.inf:
         raise ValueError(f"risk_weight must be zero or positive, and finite, not {risk_weight}")
     count = int(np.clip(_PATHS_IN_TAIL / tail, 2000, 10_000)) if n_paths is None else n_paths
-    if not isinstance(count, numbers.Integral) or count < 2:
-        raise ValueError(f"n_paths must be a whole number of at least 2, not {count!r}")
+    check_count("n_paths", count, 2)
     problem = Problem(model, loss, running_cost, *as_bounds(bounds, model), risk, risk_weight, tail)
-    starts = model.initial_paths(x0, as_control(None), count // 2, len(grid), generator)[0]
+    starts = starting_rows(as_samples(model.names, x0), as_control(None), count // 2, len(grid), generator)[0]
     with serial_blas(), np.errstate(all="ignore"):  # trial controls may blow up; the last one is checked
         best = _search(problem, generator.permutation(starts), grid, generator)
 

@@ -1,13 +1,12 @@
 """The next experiment: the control that teaches the most about the drift, within bounds and a safe box."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, Seed
+from sdefit.compute.arrays import Array, Seed, check_count
 from sdefit.compute.parallel import serial_blas
 from sdefit.compute.progress import announce
 from sdefit.data.controls import Sampled, as_control
@@ -16,6 +15,7 @@ from sdefit.decisions.grids import checked_times, search_knots, search_step
 from sdefit.decisions.information import STUDIED_PATHS, Information, Rehearsal
 from sdefit.decisions.measures import Estimate, cvar, standard_error
 from sdefit.decisions.reach import as_bounds, as_box
+from sdefit.model.arguments import as_samples, starting_rows
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import check_model
@@ -98,16 +98,13 @@ def suggest(
             f"max_exit_chance must be from {_LEAST_EXIT_CHANCE} to 1, not {max_exit_chance}; "
             "for more safety than that, narrow the safe box"
         )
-    grid, generator, samples = checked_times(times), np.random.default_rng(rng), model.initial_samples(x0)
+    grid, generator, samples = checked_times(times), np.random.default_rng(rng), as_samples(model.names, x0)
     count = len(samples) if n_paths is None else n_paths
-    if not isinstance(count, numbers.Integral) or count < 1:
-        raise ValueError(f"n_paths must be a positive whole number, not {count!r}")
+    check_count("n_paths", count)
     (low, high), box = as_bounds(bounds, model), as_box(safe_box, samples.shape[1])
     knots, information = search_knots(grid), Information(model, count, grid[-1] - grid[0])
     shape = (len(knots) - 1, len(low))
-    starts = generator.permutation(
-        model.initial_paths(samples, as_control(None), _CHECK_PATHS, 1, generator)[0]
-    )
+    starts = generator.permutation(starting_rows(samples, as_control(None), _CHECK_PATHS, 1, generator)[0])
     jolts = Sampled(knots, np.where(generator.random(shape) < 0.5, low, high))
     step = search_step(model, starts, jolts)
 

@@ -32,12 +32,7 @@ def _ranks(library: Library, earlier: Sequence[Choice]) -> dict[Term, int]:
 
     def rank(term: Term) -> int:
         inputs = set(term.inputs)
-        if (
-            term in library.required
-            or inputs <= bent
-            or term in kept
-            or (library.is_drift and is_affine(term))
-        ):
+        if term in (*library.required, *kept) or inputs <= bent or (library.is_drift and is_affine(term)):
             return 0
         if not library.is_drift and not inputs <= own:
             return 4

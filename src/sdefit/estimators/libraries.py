@@ -152,9 +152,8 @@ class Libraries:
             along = np.eye(self.domain.size)[i]
             grid = np.linspace(low, high, round(8 * detail) + 20)[:, None] * along
             limit = self.settings.centres or max(round(1.6 * detail), 16)
-            self._curves[i, detail] = NystromFeatures.covering(
-                self.kernel, grid, detail / width * along, limit
-            )
+            rates = detail / width * along
+            self._curves[i, detail] = NystromFeatures.covering(self.kernel, grid, rates, limit)
         return self._curves[i, detail]
 
     def _first_rates(self, inputs: Sequence[int], choice: Choice | None) -> Array:

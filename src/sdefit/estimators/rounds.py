@@ -17,7 +17,7 @@ from sdefit.model.learned import LearnedSDE
 from sdefit.model.record import Record
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.evidence import Prior
-from sdefit.regression.library import Library, block_diagonal, lay_out
+from sdefit.regression.library import Library, block_diagonal, lay_out, whitening_of
 from sdefit.regression.selection import Choice, select
 from sdefit.regression.solve import Posterior, constrain_softly, solve_ridge
 from sdefit.terms.kernels import NystromFeatures, has_length_scales
@@ -93,9 +93,7 @@ class Rounds:
         solved = map_blocks(partial(self._solve, pilot), zip(systems, groups, strict=True))
         chosen, posteriors, evidences = zip(*solved, strict=True)
         weights = whitening @ np.concatenate([posterior.mean for posterior in posteriors])
-        factor = (
-            whitening @ block_diagonal([posterior.covariance_factor for posterior in posteriors]).toarray()
-        )
+        factor = whitening @ block_diagonal([p.covariance_factor for p in posteriors]).toarray()
         model, new_drift, new_diffusion = pilot.model, libraries[0].is_drift, not libraries[-1].is_drift
         could_be_final = effort is Effort.ALL or self.rows.couples_outputs
         kept = factor if could_be_final else factor[:, :0]
@@ -114,9 +112,7 @@ class Rounds:
     ) -> tuple[list[Choice], Posterior, float]:
         """Select and solve one system, in whitened weights."""
         system, libraries = task
-        system = system.in_terms_of(
-            block_diagonal([term.whitening for library in libraries for term in library.terms])
-        )
+        system = system.in_terms_of(whitening_of(libraries))
         sizes = [self.rows.typical_size(library.pattern) for library in libraries]
         choices, evidence = select(system, libraries, sizes, self._ridge, pilot.choices)
         prior = block_diagonal([factor for choice in choices for factor in choice.factors])

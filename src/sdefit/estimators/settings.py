@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, check_choice
+from sdefit.compute.arrays import Array, check_choice, check_positive
 from sdefit.compute.limits import MAX_CENTRES
 from sdefit.data.experiment import Names
 from sdefit.model.record import Constraint, Structure
@@ -32,10 +32,7 @@ class Settings:
         check_choice("diffusion", self.diffusion, get_args(Structure))
         check_choice("constraint", self.constraint, get_args(Constraint))
         check_choice("kernel", self.kernel, tuple(KERNELS))
-        if self.ridge is not None and not (
-            isinstance(self.ridge, numbers.Real) and 0 < float(self.ridge) < np.inf
-        ):
-            raise ValueError(f"ridge must be positive and finite, not {self.ridge}")
+        check_positive("ridge", self.ridge)
         if self.centres is not None and not (
             isinstance(self.centres, numbers.Integral) and 1 <= self.centres <= MAX_CENTRES
         ):

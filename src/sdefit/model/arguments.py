@@ -1,12 +1,11 @@
 """Checking the states and controls that a user gives a model. A handwritten model has no `names`."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, as_floats
+from sdefit.compute.arrays import Array, as_floats, check_count
 from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.data.controls import Constant, Control
 from sdefit.data.experiment import Names
@@ -46,8 +45,7 @@ def starting_rows(
     if control.n_paths not in (None, len(samples)):
         raise ValueError(f"the control has records for {control.n_paths} paths, but x0 has {len(samples)}")
     count = (len(samples) if len(samples) > 1 else 1000) if n_paths is None else n_paths
-    if not isinstance(count, numbers.Integral) or count < 1:
-        raise ValueError(f"n_paths must be a positive whole number, not {count!r}")
+    check_count("n_paths", count)
     if int(count) * n_times * samples.shape[1] > MAX_SIMULATED_VALUES:
         raise ValueError(
             f"{count:,} paths at {n_times:,} times exceed the limit of {MAX_SIMULATED_VALUES:,} values "

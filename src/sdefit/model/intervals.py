@@ -81,9 +81,8 @@ def _half_widths(model: "LearnedSDE", field: Field, z: Array, level: float) -> t
         raise ValueError(reason)
     fitted, growth = np.empty((len(field.weights), z.shape[1])), np.empty(z.shape[1])
     for block in block_slices(z.shape[1], field.covariance_factor.size):
-        fitted[:, block] = np.linalg.norm(
-            field.widened_factor.mT @ field.features.values(z[:, block]), axis=1
-        )
+        features = field.features.values(z[:, block])
+        fitted[:, block] = np.linalg.norm(field.widened_factor.mT @ features, axis=1)
         growth[block] = model.discrepancy.growth(z[:, block])
     return deviations * fitted, deviations * growth
 

@@ -48,6 +48,12 @@ def _cholesky(a: Any) -> tuple[Any, Any]:
     return factor, failed
 
 
+def positive_power(matrices: Any, power: float) -> Any:
+    """A power of symmetric `matrices` (..., k, k), after negative eigenvalues are set to zero."""
+    values, vectors = namespace(matrices).linalg.eigh(matrices)
+    return (vectors * values.clip(0)[..., None, :] ** power) @ vectors.mT
+
+
 def square(factor: Any) -> Any:
     """σσᵀ for factors (n, n, P)."""
     return namespace(factor).sum(factor[:, None, :, :] * factor[None, :, :, :], axis=2)

@@ -1,6 +1,5 @@
 """The `SDE`: two coefficient functions, and everything that follows from them."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, Device, Seed, as_times, device_namespace
+from sdefit.compute.arrays import Array, Device, Seed, as_times, check_count, device_namespace
 from sdefit.compute.files import PathLike
 from sdefit.compute.parallel import Executor, map_blocks, slices
 from sdefit.compute.progress import announce
-from sdefit.data.controls import Control, ControlLike, as_control
+from sdefit.data.controls import ControlLike, as_control
 from sdefit.data.experiment import Experiment, Names
 from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
 from sdefit.model.density import ForecastDensity
@@ -109,7 +108,9 @@ class SDE:
         if step is not None and not step > 0:
             raise ValueError(f"step must be positive, not {step}")
         device_namespace(device)
-        start, held = self.initial_paths(x0, as_control(control), n_paths, len(grid), generator)
+        start, held = starting_rows(
+            as_samples(self.names, x0), as_control(control), n_paths, len(grid), generator
+        )
         held.check_covers(grid)
         held = on_every_channel(self.names, held)
         models = [self.draw(generator) for _ in range(UNCERTAIN_MODELS)] if uncertainty else [self]
@@ -176,8 +177,7 @@ class SDE:
         check_level(level)
         if self.why_certain:
             raise ValueError(self.why_certain)
-        if not isinstance(n_paths, numbers.Integral) or n_paths < 100:
-            raise ValueError(f"n_paths must be a whole number of at least 100, not {n_paths!r}")
+        check_count("n_paths", n_paths, 100)
         forecast = self.simulate(
             x0, times, control=control, n_paths=n_paths, rng=generator, uncertainty=not statistic, warn=False
         )
@@ -254,15 +254,6 @@ class SDE:
                 f"the diffusion function must return a = σσᵀ with shape (P, n, n) = {shape}, not {a.shape}"
             )
         return np.broadcast_to(a, shape)
-
-    def initial_samples(self, x0: ArrayLike) -> Array:
-        """`x0` as checked samples (Q, n)."""
-        return as_samples(self.names, x0)
-
-    def initial_paths(
-        self, x0: ArrayLike, control: Control, n_paths: int | None, n_times: int, rng: np.random.Generator
-    ) -> tuple[Array, Control]:
-        return starting_rows(self.initial_samples(x0), control, n_paths, n_times, rng)
 
 
 def check_model(model: object) -> None:

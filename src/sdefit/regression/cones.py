@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from sdefit.compute.arrays import Array
+from sdefit.model.roots import positive_power
 from sdefit.regression.solve import Posterior
 
 
@@ -34,7 +35,7 @@ def constrain_to_cones(posterior: Posterior, orders: Sequence[int]) -> Array:
 
     def projected(packed: Array) -> Array:
         pieces = zip(np.split(packed, edges[:-1]), orders, strict=True)
-        return np.concatenate([pack(_positive_part(unpack(piece, order))) for piece, order in pieces])
+        return np.concatenate([pack(positive_power(unpack(piece, order), 1)) for piece, order in pieces])
 
     if np.allclose(packed := projected(centre), centre, rtol=0, atol=1e-12):
         return np.concatenate([posterior.mean[:free], packed])
@@ -44,11 +45,6 @@ def constrain_to_cones(posterior: Posterior, orders: Sequence[int]) -> Array:
     packed = projected(centre + _least_move(whitening, centre, orders))
     move = rotation @ (whitening @ (packed - centre))
     return np.concatenate([posterior.mean[:free] + posterior.covariance_factor[:free] @ move, packed])
-
-
-def _positive_part(matrix: Array) -> Array:
-    values, vectors = np.linalg.eigh(matrix)
-    return np.asarray((vectors * np.maximum(values, 0)) @ vectors.T)
 
 
 def _least_move(whitening: Array, centre: Array, orders: Sequence[int]) -> Array:

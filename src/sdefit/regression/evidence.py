@@ -123,11 +123,8 @@ class _JointKernel:
         variance, rates, gain = self._climb(variance, rates, largest)
         for i in np.argsort(rates):
             fewer = np.where(np.arange(len(rates)) == i, 0, rates)
-            if (
-                rates[i]
-                and fewer.any()
-                and (smaller := self._gain(variance, fewer)) > gain + _INPUT_LOG_PRIOR
-            ):
+            needed = gain + _INPUT_LOG_PRIOR
+            if rates[i] and fewer.any() and (smaller := self._gain(variance, fewer)) > needed:
                 rates, gain = fewer, smaller
         factor = _without_zeros(term.prior_factor(rates)) * variance**0.5
         return Prior(factor, variance, gain + _INPUT_LOG_PRIOR * np.count_nonzero(rates), rates)

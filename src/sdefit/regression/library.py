@@ -36,9 +36,11 @@ def lay_out(libraries: Sequence[Library], domain: Domain, kernel: Kernel) -> tup
     edges = np.cumsum([term.size for term in ordered])[:-1]
     columns = dict(zip(ordered, np.split(np.arange(basis.size), edges), strict=True))
     outputs = tuple(Output(m.pattern, np.concatenate([columns[term] for term in m.terms])) for m in libraries)
-    return Layout(basis, basis, outputs), block_diagonal(
-        [t.whitening for library in libraries for t in library.terms]
-    )
+    return Layout(basis, basis, outputs), whitening_of(libraries)
+
+
+def whitening_of(libraries: Sequence[Library]) -> sparse.csr_array:
+    return block_diagonal([term.whitening for library in libraries for term in library.terms])
 
 
 def block_diagonal(blocks: Sequence[Array]) -> sparse.csr_array:

@@ -1,11 +1,11 @@
 """What the caller said about a table: which column is what, and how the file is written."""
 
-import math
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from sdefit.compute.arrays import check_positive
 from sdefit.data.controls import Hold
 from sdefit.data.experiment import Names
 
@@ -73,8 +73,7 @@ class Options:
                 listed = ", ".join(repr(choice) for choice in choices if choice)
                 raise ValueError(f"{option(name)} must be one of {listed}, not {getattr(self, name)!r}")
         if self.dt is not None:
-            if not (isinstance(self.dt, numbers.Real) and 0 < self.dt < math.inf):
-                raise ValueError(f"{option('dt')} must be a positive number, not {self.dt!r}")
+            check_positive(option("dt"), self.dt)
             if self.time is not None:
                 raise ValueError(f"give {option('time')} or {option('dt')}, not both")
             if self.snapshots:

@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from sdefit.compute.arrays import Array
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import positive_power
 from sdefit.terms.basis import Basis, Products
 from sdefit.terms.kernels import NystromFeatures
 from sdefit.terms.polynomials import CONSTANT
@@ -55,16 +56,16 @@ def choose_features(pilot: LearnedSDE, centres: int | None) -> tuple[Products, l
     mixing, cones = [np.eye(basis.size)[0]], []
     for channels, inputs in groups:
         states = channels.argmax(1)
-        root = _root(excess[:, states][:, :, states] / np.outer(channels.max(1), channels.max(1)))
+        scaled = excess[:, states][:, :, states] / np.outer(channels.max(1), channels.max(1))
         usable = (basis.inputs @ inputs) & ~(basis.inputs @ ~inputs)
         count = max(min(_FACTORS_PER_STATE, _LARGEST_CONE // len(states), _MOST_FACTORS // n_varying) - 1, 1)
         factors, loadings = [], []
-        for row in root:
+        for row in positive_power(scaled, 0.5).transpose(1, 2, 0):
             functions, loading = _leading_functions(row, values, usable, weights, count)
             factors.append([0, *range(len(mixing), len(mixing) + len(functions))])
             mixing.extend(functions)
             loadings.append(loading)
-        owners, stacked = np.repeat(np.arange(len(root)), [len(f) for f in factors]), np.hstack(loadings)
+        owners, stacked = np.repeat(np.arange(len(states)), [len(f) for f in factors]), np.hstack(loadings)
         cones.append(Cone(channels, owners, np.concatenate(factors), stacked.T @ stacked))
     table = np.array(mixing)
     basis, kept = basis.without_unused(np.asarray(table.any(0)))
@@ -108,12 +109,6 @@ def _sample(pilot: LearnedSDE) -> tuple[Array, Array]:
     outer = pilot.domain.clip(centre + _STRETCH * (inner[:, ::2] - centre))
     weights = np.repeat([1, _STRETCHED_WEIGHT**2], [inner.shape[1], outer.shape[1]])
     return np.hstack([inner, outer]), weights / weights.sum()
-
-
-def _root(matrices: Array) -> Array:
-    """Symmetric square roots (k, k, P) of `matrices` (P, k, k)."""
-    values, vectors = np.linalg.eigh(matrices)
-    return np.asarray(((vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT).transpose(1, 2, 0))
 
 
 def _leading_functions(

@@ -22,7 +22,7 @@ from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout, Output
 from sdefit.regression.library import block_diagonal, lay_out
 from sdefit.regression.selection import Choice
-from sdefit.regression.solve import Posterior, solve_ridge
+from sdefit.regression.solve import solve_ridge
 from sdefit.terms.basis import Products
 from sdefit.terms.radial import KERNELS
 
@@ -72,9 +72,7 @@ def harden(
     whole = equations_for(layout)
     left = replace(whole, moment=whole.moment - whole.gram @ (offset + transform @ start))
     change = solve_ridge(left.in_terms_of(transform), sparse.eye_array(len(start), format="csr"))
-    solved = constrain_to_cones(
-        Posterior(start + change.mean, change.covariance_factor), [len(c.pilot) for c in cones]
-    )
+    solved = constrain_to_cones(replace(change, mean=start + change.mean), [len(c.pilot) for c in cones])
 
     weights, n_free = offset + transform @ solved, drift_prior.shape[1]
     drift_field = soft.drift_field
@@ -82,9 +80,8 @@ def harden(
         factor = drift_prior @ np.linalg.qr(change.covariance_factor[:n_free].T).R.T
         factor = factor if uncertain else factor[:, :0]
         drift_field = drift.drift_field(weights[: drift.size], factor, soft.support)
-    certain = np.zeros(
-        (layout.size, drift_field.covariance_factor.shape[2])
-    )  # a draw of W could leave the cone
+    # W is taken as known, since a draw of it could leave the cone.
+    certain = np.zeros((layout.size, drift_field.covariance_factor.shape[2]))
     model = replace(soft, drift_field=drift_field, diffusion_field=layout.diffusion_field(weights, certain))
     return replace(model, record=replace(soft.record, terms=_terms(model, products)))
 

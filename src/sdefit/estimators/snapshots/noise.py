@@ -1,6 +1,6 @@
 """The noise in weak rows, which depends on whether the snapshots show the same individuals.
 
-The same individuals make the tested means wander, so their changes are independent. Fresh individuals
+The same individuals make the test functions' means wander, with independent changes. Fresh individuals
 make the means themselves independent, so neighbouring changes are anticorrelated. Users need not say
 which they have: the mix is estimated from a pilot model's residuals.
 """

@@ -19,7 +19,7 @@ _SIGNIFICANT = 3.0  # standard errors
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """Each is (n,).
+    """Scales of the states, each of shape (n,).
 
     Attributes
     ----------

@@ -27,20 +27,16 @@ class DensityDerivatives:
     gradient: Array
     hessian: Array
 
-    @property
-    def _arrays(self) -> tuple[Array, ...]:
-        return self.value, self.time_derivative, self.gradient, self.hessian
-
     def __getitem__(self, points: Array | slice) -> "DensityDerivatives":
-        return DensityDerivatives(*(array[points] for array in self._arrays))
+        return DensityDerivatives(*(array[points] for array in vars(self).values()))
 
     def scaled(self, factors: Array) -> "DensityDerivatives":
         """Everything at each point multiplied by its factor (P,)."""
-        return DensityDerivatives(*((array.T * factors).T for array in self._arrays))
+        return DensityDerivatives(*((array.T * factors).T for array in vars(self).values()))
 
     @classmethod
     def join(cls, parts: list["DensityDerivatives"]) -> "DensityDerivatives":
-        return cls(*map(np.concatenate, zip(*(part._arrays for part in parts), strict=True)))
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,12 +1,9 @@
 """The hyperparameters that only the strong form has. Whatever is left as None is chosen."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import numpy as np
-
-from sdefit.compute.arrays import check_choice
+from sdefit.compute.arrays import check_choice, check_count, check_positive
 from sdefit.compute.limits import MAX_MATCHING_POINTS
 
 FrameKind: TypeAlias = Literal["moving", "fixed"]
@@ -46,20 +43,14 @@ class StrongOptions:
         if self.sampling is not None:
             check_choice("sampling", self.sampling, ("near", "uniform"))
         for name in ("bandwidth", "time_bandwidth", "time_ridge"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < np.inf):
-                raise ValueError(f"{name} must be a positive, finite number, not {value!r}")
+            check_positive(name, getattr(self, name))
         if self.moving and (self.bandwidth or 0) > 1:
             raise ValueError(
                 f"bandwidth is a share of the cloud's width, at most 1, not {self.bandwidth}; "
                 'for a width in the units of the data, pass frame="fixed"'
             )
-        if self.points is not None and not (
-            isinstance(self.points, numbers.Integral) and 10 <= self.points <= MAX_MATCHING_POINTS
-        ):
-            raise ValueError(
-                f"points must be a whole number from 10 to {MAX_MATCHING_POINTS:,}, not {self.points!r}"
-            )
+        if self.points is not None:
+            check_count("points", self.points, 10, MAX_MATCHING_POINTS)
 
     @property
     def moving(self) -> bool:

@@ -118,9 +118,8 @@ class Search:
     def _starts(self, state_rungs: Iterable[int]) -> Iterator[tuple[int, ...]]:
         domain = self.domain
         for t, x, u in itertools.product(_TIME_RUNGS, state_rungs, _CONTROL_RUNGS):
-            yield tuple(
-                (np.array([t, *[x] * domain.n_states, *[u] * domain.n_controls]) * domain.varies).tolist()
-            )
+            rungs = in_input_order(t, [x] * domain.n_states, [u] * domain.n_controls)
+            yield tuple((domain.varies * rungs).tolist())
 
     def _without_states(self, rungs: tuple[int, ...]) -> tuple[int, ...]:
         return in_input_order(rungs[TIME], [0] * self.domain.n_states, rungs[self.domain.controls])
