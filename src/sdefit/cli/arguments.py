@@ -17,15 +17,6 @@ OptionalOutput: TypeAlias = Annotated[Path | None, Parameter(name=("--output", "
 Count: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 Seed: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0))]
 Values: TypeAlias = Annotated[str | None, Parameter(allow_leading_hyphen=True)]  # may start with a minus
-InitialState: TypeAlias = Annotated[
-    str,
-    Parameter(
-        name="--x0",
-        allow_leading_hyphen=True,
-        help="The initial state, as in 0,1.5; or a table, to start from its observations.",
-    ),
-]
-Selection: TypeAlias = Annotated[Values, Parameter(help="Which value of the --experiment column to take.")]
 Bounds: TypeAlias = Annotated[
     Values,
     Parameter(help="LOW:HIGH for all controls, or for each, as in -1:1,0:5. By default the data's range."),
@@ -116,6 +107,27 @@ class Columns(Layout):
 
 NO_LAYOUT = Layout()
 NO_COLUMNS = Columns()
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """Where the paths start, for a command that simulates.
+
+    Parameters
+    ----------
+    x0
+        The initial state, as in 0,1.5; or a table, to start from its observations.
+    select
+        Which value of the --experiment column to take.
+    seed
+        The same seed gives the same result.
+    """
+
+    x0: Annotated[str, Parameter(name="--x0", allow_leading_hyphen=True)]
+    select: Values = None
+    seed: Seed = 0
+    layout: Layout = NO_LAYOUT
 
 
 def _split(text: str) -> list[str]:

@@ -6,16 +6,12 @@ import numpy as np
 from cyclopts import Parameter
 
 from sdefit.cli.arguments import (
-    NO_LAYOUT,
     Bounds,
     ControlOutput,
     ControlTimes,
     Count,
-    InitialState,
-    Layout,
     ModelFile,
-    Seed,
-    Selection,
+    Start,
 )
 from sdefit.cli.outputs import write_control
 from sdefit.cli.scenario import Scenario
@@ -34,7 +30,7 @@ def plan(
     model: ModelFile,
     /,
     *,
-    x0: InitialState,
+    start: Start,
     target: Annotated[str, Parameter(allow_leading_hyphen=True)],
     bounds: Bounds = None,
     times: ControlTimes = None,
@@ -46,9 +42,6 @@ def plan(
     tail: float = 0.05,
     output: ControlOutput = None,
     paths: Count | None = None,
-    seed: Seed = 0,
-    select: Selection = None,
-    layout: Layout = NO_LAYOUT,
 ) -> None:
     """Find the control that best brings the state to a target, allowing for risk.
 
@@ -72,11 +65,9 @@ def plan(
         The share of worst outcomes that the CVaR and the value at risk are about.
     paths
         How many paths the search uses. By default 2,000, or more for a thin tail.
-    seed
-        The same seed gives the same plan.
     """
     learned = load(model)
-    scenario = Scenario(learned, layout, select, x0, times)
+    scenario = Scenario(learned, start, times)
     scenario.check_files(model, output)
     if not 0 <= effort < np.inf:
         raise ValueError(f"--effort must be zero or positive, and finite, not {effort}")
@@ -103,7 +94,7 @@ def plan(
             risk=risk,
             tail=tail,
             n_paths=paths,
-            rng=seed,
+            rng=start.seed,
         )
     _show(best, learned)
     if output:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sdefit.cli.arguments import NO_LAYOUT, Layout
+from sdefit.cli.arguments import NO_LAYOUT, Start
 from sdefit.cli.outputs import TABLE_SUFFIXES, check_output
 from sdefit.cli.values import numbers, parse_times
 from sdefit.compute.arrays import Array, as_floats
@@ -21,21 +21,19 @@ _DEFAULT_TIMES = 101
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
-    """The options as they were typed. `layout` and `select` apply to the tables that they name."""
+    """The options as they were typed. Those for tables apply to `--x0` and to `--control`."""
 
     model: LearnedSDE
-    layout: Layout
-    select: str | None
-    x0: str
+    start: Start
     times: str | None
     control: str | None = None
 
     def check_files(self, model_file: Path, output: Path | None) -> None:
         """Refuse a bad output, or options for tables where there is no table."""
-        named = [Path(text) for text in (self.x0, self.control) if text and numbers(text) is None]
+        named = [Path(text) for text in (self.start.x0, self.control) if text and numbers(text) is None]
         if output:
             check_output(output, [model_file, *filter(os.path.exists, named)], TABLE_SUFFIXES)
-        if not named and (self.select or self.layout != NO_LAYOUT):
+        if not named and (self.start.select or self.start.layout != NO_LAYOUT):
             raise ValueError("the options for columns and files need a table, as for --x0; leave them out")
 
     def without_control(self) -> tuple[Array, Array]:
@@ -53,7 +51,7 @@ class Scenario:
         """Times are `--times`, or else those `logged` with the control, of `--x0`, or of the training."""
         names, domain = self.model.names, self.model.domain
         times = logged if self.times is None else parse_times(self.times, names)
-        if (state := _one_each(self.x0, "--x0", names.state)) is not None:
+        if (state := _one_each(self.start.x0, "--x0", names.state)) is not None:
             states, runs, begin = state[None], [], domain.low[TIME] if times is None else times[0]
         else:
             runs = _from_observation(self._read_x0(read_control), -np.inf if times is None else times[0])
@@ -69,9 +67,9 @@ class Scenario:
 
     def _read_x0(self, read_control: bool) -> list[Experiment]:
         names = self.model.names if read_control else replace(self.model.names, control=())
-        runs = self.layout.read(Path(self.x0), like=names)
-        check_same_system(names, runs[0].names, f"--x0 {self.x0}")
-        label = _chosen((run.label for run in runs), self.select, "--x0")
+        runs = self.start.layout.read(Path(self.start.x0), like=names)
+        check_same_system(names, runs[0].names, f"--x0 {self.start.x0}")
+        label = _chosen((run.label for run in runs), self.start.select, "--x0")
         return [run for run in runs if run.label == label]
 
     def _given_control(self) -> tuple[Control | None, Array | None]:
@@ -85,8 +83,8 @@ class Scenario:
             return Constant(values), None
         from sdefit.data.tables.loading import read_controls
 
-        controls = read_controls(Path(self.control), like=self.model, **self.layout.keywords())
-        control, times = controls[_chosen(controls, self.select, "--control")]
+        controls = read_controls(Path(self.control), like=self.model, **self.start.layout.keywords())
+        control, times = controls[_chosen(controls, self.start.select, "--control")]
         return control, times if len(times) > 1 else None
 
     def _control_of(self, runs: list[Experiment]) -> Control:

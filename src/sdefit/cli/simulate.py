@@ -3,14 +3,10 @@
 import numpy as np
 
 from sdefit.cli.arguments import (
-    NO_LAYOUT,
     Count,
-    InitialState,
-    Layout,
     ModelFile,
     OptionalOutput,
-    Seed,
-    Selection,
+    Start,
     Values,
 )
 from sdefit.cli.cluster import executor_at
@@ -30,15 +26,12 @@ def simulate(
     model: ModelFile,
     /,
     *,
-    x0: InitialState,
+    start: Start,
     times: Values = None,
     control: Values = None,
     output: OptionalOutput = None,
     paths: Count | None = None,
-    seed: Seed = 0,
     uncertainty: bool = False,
-    select: Selection = None,
-    layout: Layout = NO_LAYOUT,
     scheduler: str | None = None,
     device: Device = "cpu",
 ) -> None:
@@ -54,8 +47,6 @@ def simulate(
         A .csv, .tsv or .parquet file for the paths. Without it, only a summary is printed.
     paths
         How many paths to draw. By default 1,000, or one for each initial state if there are more.
-    seed
-        The same seed gives the same paths.
     uncertainty
         Spread the paths over models that fit the data about equally well.
     scheduler
@@ -64,7 +55,7 @@ def simulate(
         cuda needs an NVIDIA GPU and CuPy.
     """
     learned = load(model)
-    scenario = Scenario(learned, layout, select, x0, times, control)
+    scenario = Scenario(learned, start, times, control)
     scenario.check_files(model, output)
     with executor_at(scheduler) as executor, progress("reading"):
         states, grid, held = scenario.with_control()
@@ -74,7 +65,7 @@ def simulate(
             grid,
             control=held,
             n_paths=paths or max(_DEFAULT_PATHS, len(states)),
-            rng=seed,
+            rng=start.seed,
             uncertainty=uncertainty,
             executor=executor,
             device=device,

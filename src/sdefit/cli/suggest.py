@@ -3,16 +3,12 @@
 import numpy as np
 
 from sdefit.cli.arguments import (
-    NO_LAYOUT,
     Bounds,
     ControlOutput,
     ControlTimes,
     Count,
-    InitialState,
-    Layout,
     ModelFile,
-    Seed,
-    Selection,
+    Start,
     Values,
 )
 from sdefit.cli.outputs import write_control
@@ -30,16 +26,13 @@ def suggest(
     model: ModelFile,
     /,
     *,
-    x0: InitialState,
+    start: Start,
     bounds: Bounds = None,
     times: ControlTimes = None,
     safe_box: Values = None,
     max_exit_chance: float | None = None,
     output: ControlOutput = None,
     paths: Count | None = None,
-    seed: Seed = 0,
-    select: Selection = None,
-    layout: Layout = NO_LAYOUT,
 ) -> None:
     """Find the control to run next: the one that is expected to teach the model the most.
 
@@ -51,11 +44,9 @@ def suggest(
         The most that the predicted chance may be of a path leaving the safe box. By default 0.05.
     paths
         How many individuals the experiment will have. By default one for each initial state.
-    seed
-        The same seed gives the same control.
     """
     learned = load(model)
-    scenario = Scenario(learned, layout, select, x0, times)
+    scenario = Scenario(learned, start, times)
     scenario.check_files(model, output)
     if safe_box is None and max_exit_chance is not None:
         raise ValueError("--max-exit-chance needs a --safe-box")
@@ -69,7 +60,7 @@ def suggest(
             safe_box=box,
             max_exit_chance=suggestion.USUAL_EXIT_CHANCE if max_exit_chance is None else max_exit_chance,
             n_paths=paths,
-            rng=seed,
+            rng=start.seed,
         )
     say(_changes(best.control, learned.names))
     say(best)
