@@ -256,3 +256,10 @@ def test_bad_arguments(model, training):
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_glitches_do_not_pass_for_coarse_sampling():
+    model = sdefit.SDE(lambda t, x, u: -x, lambda t, x, u: np.eye(1))
+    run = model.simulate([0], np.arange(4000) * 0.05, n_paths=1, rng=0)
+    run.states[0, [700, 2500]] = -999
+    assert sdefit.diagnose(model, run)["sampling"].level == "good"

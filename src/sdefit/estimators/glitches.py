@@ -6,24 +6,8 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 
-_SPIKE = 5.0  # times the 99th percentile of the steps' sizes: 13 standard deviations of a Gaussian
 _STRAY = 20.0  # times the width of the central 98% of a population
 _SAMPLE = 2048
-
-
-def spikes(states: Array) -> tuple[Array, Array]:
-    """The paths and rows at which `states` (Q, M, n) leaps far away, and straight back."""
-    moves = np.diff(states, axis=1)
-    flat = moves.reshape(-1, states.shape[2])
-    sizes = np.sort(np.nan_to_num(np.abs(flat[:: 1 + len(flat) // _SAMPLE])), axis=0)
-    usual = sizes[int(0.99 * len(sizes))] if len(sizes) >= 300 else np.zeros(1)
-    if not usual.any() or np.fmax.reduce(flat.ravel(), initial=0) <= _SPIKE * usual[usual > 0].min():
-        return np.empty(0, int), np.empty(0, int)
-    far = np.abs(moves) > np.where(usual > 0, _SPIKE * usual, np.inf)
-    path, row, state = np.nonzero(far[:, :-1] & far[:, 1:])
-    out, back = moves[path, row, state], moves[path, row + 1, state]
-    returns = np.abs(out + back) < 0.3 * np.abs(out)
-    return path[returns], row[returns] + 1
 
 
 def without_strays(times: Array, clouds: list[Array]) -> list[Array]:

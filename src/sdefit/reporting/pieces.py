@@ -7,7 +7,7 @@ import numpy as np
 
 from sdefit.compute.arrays import evenly
 from sdefit.data.experiment import Experiment, as_experiments
-from sdefit.data.steps import Steps, cut_into_steps
+from sdefit.data.steps import Steps, cut_into_steps, spikes
 from sdefit.model.forecast import CLOUD
 from sdefit.model.score import after_start
 
@@ -122,7 +122,8 @@ def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
         some = thinned(run, max(quota // len(run.times), 1))
         # The first rows of a path that was padded to share its times may all be empty.
         first = int((~np.isnan(some.states).any(2)).any(0).argmax())
-        parts.append(cut_into_steps(piece(some, rows=slice(first, first + quota)))[0])
+        some = piece(some, rows=slice(first, first + quota))
+        parts.append(cut_into_steps(some, skip=spikes(some.states))[0])
     return Steps.join(parts) if sum(map(len, parts)) else None
 
 

@@ -155,7 +155,7 @@ def test_a_fit_that_misses_its_own_data_says_so():
         ({"sensor_noise": 0.1}, "sensor_noise"),
         ({"points": 2.5}, "points must be a whole number"),
         ({"sampling": "grid"}, "sampling must be one of"),
-        ({"time_ridge": 0}, "time_ridge must be a positive"),
+        ({"time_ridge": 0}, "time_ridge must be positive"),
     ],
 )
 def test_bad_options_are_named(runs, keywords, message):

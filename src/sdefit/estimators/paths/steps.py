@@ -12,8 +12,7 @@ from sdefit.compute.parallel import check_can_read_files, slices
 from sdefit.data.controls import Control, Sampled, TimeFunction
 from sdefit.data.experiment import Experiment
 from sdefit.data.shards import Shard
-from sdefit.data.steps import Steps, cut_into_steps
-from sdefit.estimators.glitches import spikes
+from sdefit.data.steps import Steps, cut_into_steps, spikes
 
 PART_ROWS = 1 << 17
 INTERLEAVED = 8
