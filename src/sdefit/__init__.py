@@ -20,6 +20,7 @@ from sdefit.model.intervals import Interval
 from sdefit.model.learned import LearnedSDE, load
 from sdefit.model.score import Score
 from sdefit.model.sde import SDE, ExtrapolationWarning
+from sdefit.model.states import StateEstimate
 from sdefit.model.stepping import DivergenceError
 from sdefit.reporting.diagnosis import diagnose
 from sdefit.reporting.findings import Diagnosis, Finding
@@ -43,6 +44,7 @@ __all__ = [
     "Sampled",
     "Score",
     "Shard",
+    "StateEstimate",
     "Suggestion",
     "assess",
     "cvar",

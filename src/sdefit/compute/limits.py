@@ -9,3 +9,4 @@ MAX_SIMULATED_VALUES = 500_000_000  # 4 GB of output
 MAX_INNER_STEPS = 100_000  # between two output times
 MAX_DENSITY_TIMES = 1000  # in one experiment: the work grows with their cube
 MAX_MATCHING_POINTS = 2_000_000
+MAX_FILTERED_VALUES = 50_000_000  # rows times states squared, along one path: about 6 GB

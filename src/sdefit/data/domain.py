@@ -23,6 +23,11 @@ def stack_inputs(t: Any, x: Any, u: Any) -> Any:
     return z
 
 
+def split_inputs(z: Any, n_states: int) -> tuple[Any, Any, Any]:
+    """The `t`, `x` (n, P) and `u` (d, P) that `stack_inputs` took."""
+    return z[TIME, :], z[1 : 1 + n_states, :], z[1 + n_states :, :]
+
+
 def in_input_order(t: Item, x: Iterable[Item], u: Iterable[Item]) -> tuple[Item, ...]:
     """One item for each input, such as its name."""
     return (t, *x, *u)
@@ -71,7 +76,8 @@ class Domain:
 
     def split(self, z: Array) -> tuple[Array, Array, Array]:
         """The `t` (P,), `x` (P, n) and `u` (P, d) of inputs (D, P), as a model's methods take them."""
-        return z[TIME], z[self.states].T, z[self.controls].T
+        t, x, u = split_inputs(z, self.n_states)
+        return t, x.T, u.T
 
     @property
     def varies(self) -> Array:

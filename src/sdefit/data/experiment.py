@@ -1,7 +1,7 @@
 """One experiment: a control, and the states observed under it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,8 @@ from sdefit.compute.arrays import Array, as_floats, as_times
 from sdefit.compute.limits import MAX_CONTROLS, MAX_STATES
 from sdefit.data.controls import Control, ControlLike, as_control
 from sdefit.data.domain import in_input_order
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,13 @@ class Experiment:
     @property
     def n_controls(self) -> int:
         return len(self.names.control)
+
+    def piece(self, *, paths: slice = _ALL, rows: slice = _ALL) -> "Experiment":
+        """Some of the individuals at some of the times."""
+        chosen = self.states[paths, rows] if self.tracked else tuple(c[paths] for c in self.samples[rows])
+        return replace(
+            self, times=self.times[rows], observations=chosen, control=self.control.for_paths(paths)
+        )
 
     def __repr__(self) -> str:
         kind = f"{len(self.states)} paths" if self.tracked else "snapshots"

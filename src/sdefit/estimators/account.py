@@ -11,12 +11,12 @@ from sdefit.estimators.rounds import Outcome
 from sdefit.estimators.settings import Settings
 from sdefit.estimators.sources import Rows
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.record import Record
 from sdefit.regression.selection import Choice
 
 
 def with_record(outcome: Outcome, rows: Rows, settings: Settings, n_experiments: int) -> LearnedSDE:
-    record = Record(
+    record = replace(
+        outcome.model.record,
         method=rows.method,
         diffusion=_structure_in_use(outcome.choices, settings),
         constraint=settings.constraint,
@@ -24,7 +24,8 @@ def with_record(outcome: Outcome, rows: Rows, settings: Settings, n_experiments:
         n_observations=rows.count,
         settings=_settings_in_use(outcome, rows, settings),
         terms=terms_in_words(outcome.choices, outcome.model),
-        sensor_noise=rows.paths.sensor_noise(outcome.model).tolist() if rows.paths else [],
+        sensor_noise=outcome.model.sensor_noise.tolist() if rows.paths else [],
+        decisions=outcome.decisions,
     )
     return replace(outcome.model, record=record)
 

@@ -10,14 +10,12 @@ from sdefit.regression.library import Library
 from sdefit.regression.selection import Choice
 from sdefit.terms.protocol import Term, is_affine
 
-_BUDGET = 2500  # unknowns
 
-
-def within_budget(libraries: Sequence[Library], earlier: Sequence[Choice]) -> list[Library]:
-    """The libraries without their least promising kinds of term, until they fit the budget."""
+def within_budget(libraries: Sequence[Library], earlier: Sequence[Choice], budget: int) -> list[Library]:
+    """The libraries without their least promising kinds of term, until they fit a `budget` of unknowns."""
     ranks = [_ranks(library, earlier) for library in libraries]
     worst = 4
-    while worst and sum(t.size for each in ranks for t, rank in each.items() if rank <= worst) > _BUDGET:
+    while worst and sum(t.size for each in ranks for t, rank in each.items() if rank <= worst) > budget:
         worst -= 1
     return [
         replace(library, terms=tuple(term for term in library.terms if each[term] <= worst))

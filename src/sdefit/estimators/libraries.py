@@ -1,6 +1,7 @@
 """The library of candidate terms for each output, at each round of the search."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import combinations_with_replacement
 
@@ -35,8 +36,21 @@ class Libraries:
         self.domain, self.settings, self.kernel = domain, settings, KERNELS[settings.kernel]
         self.points = domain.standardise(support).T
         self.inputs = np.flatnonzero(domain.varies).tolist()
+        self._waves: list[Wave] = []
         self._curves: dict[tuple[int, float], NystromFeatures] = {}
         self._joint: dict[tuple[bytes, int], NystromFeatures] = {}
+
+    def with_waves(self, frequencies: Iterable[float]) -> "Libraries":
+        """The same, with waves of these angular frequencies on offer."""
+        other = copy(self)
+        other._waves = [Wave(frequency * float(self.domain.scale[TIME])) for frequency in frequencies]
+        return other
+
+    def without(self, index: int) -> "Libraries":
+        """The same, without the input at this index."""
+        other = copy(self)
+        other.inputs = [i for i in self.inputs if i != index]
+        return other
 
     def affine(self) -> list[Library]:
         """A linear drift and a constant diffusion: enough to measure the noise."""
@@ -51,11 +65,10 @@ class Libraries:
             ),
         ]
 
-    def polynomial(self, degree: int) -> list[Library]:
-        """A drift that must take every monomial up to `degree`."""
-        simple = self._simple(self.inputs, [])
-        terms = (CONSTANT, *(t for t in simple if t.degree <= degree))
-        return [Library(pattern, terms, terms) for pattern in np.eye(self.domain.n_states)]
+    def polynomial(self, choices: Sequence[Choice]) -> list[Library]:
+        """A drift of monomials, beside the diffusion's present candidates."""
+        terms = [term for term in self._simple(self.inputs, []) if term.kind.is_polynomial]
+        return [self._offer(c.library, terms) if c.library.is_drift else c.library for c in choices]
 
     def parabolic(self, choices: Sequence[Choice]) -> list[Library]:
         """Variances that may grow with each input or its square, which a few far points cannot bend."""
@@ -72,24 +85,22 @@ class Libraries:
             for library in self.affine()
         ]
 
-    def wide(self, choices: Sequence[Choice], frequencies: Iterable[float]) -> list[Library]:
+    def wide(self, choices: Sequence[Choice]) -> list[Library]:
         """Every simple term of every input."""
         terms = [
             *self._simple(self.inputs, [c for c in choices if wants_detail([c])]),
-            *(Wave(frequency) for frequency in frequencies),
+            *self._waves,
         ]
         if 1 < len(self.inputs) <= _MOST_JOINT_INPUTS:
             terms.append(self._covering(self._first_rates(self.inputs, None), _FIRST_CENTRES))
         return [self._offer(choice.library, terms) for choice in choices]
 
-    def finer(
-        self, choices: Sequence[Choice], frequencies: Sequence[float], *, every_input: bool
-    ) -> list[Library]:
+    def finer(self, choices: Sequence[Choice], *, every_input: bool) -> list[Library]:
         """For each output, the terms of the inputs that it uses, with finer kernels where it wants them."""
         libraries = []
         for choice in choices:
             inputs = self.inputs if every_input else self._used(choice)
-            terms = self._own(choice, inputs, frequencies)
+            terms = self._own(choice, inputs)
             if len(inputs) > 1 and any(map(is_joint, choice.priors)):
                 terms.append(self._finer_joint(choice, choices, inputs))
             elif 1 < len(inputs) <= _MOST_JOINT_INPUTS and not all(map(is_affine, choice.priors)):
@@ -98,18 +109,18 @@ class Libraries:
             libraries.append(self._offer(choice.library, terms))
         return libraries
 
-    def settled(self, choices: Sequence[Choice], frequencies: Sequence[float]) -> list[Library]:
+    def settled(self, choices: Sequence[Choice]) -> list[Library]:
         """The terms that were chosen, and the same inputs' simple ones, which more data may call for."""
         return [
-            self._offer(c.library, [*self._own(c, self._used(c), frequencies), *filter(is_joint, c.priors)])
+            self._offer(c.library, [*self._own(c, self._used(c)), *filter(is_joint, c.priors)])
             for c in choices
         ]
 
     def _used(self, choice: Choice) -> list[int]:
         return sorted(choice.inputs.intersection(self.inputs))
 
-    def _own(self, choice: Choice, inputs: Sequence[int], frequencies: Sequence[float]) -> list[Term]:
-        return [*self._simple(inputs, [choice]), *map(Wave, frequencies if TIME in choice.inputs else ())]
+    def _own(self, choice: Choice, inputs: Sequence[int]) -> list[Term]:
+        return [*self._simple(inputs, [choice]), *(self._waves if TIME in choice.inputs else ())]
 
     def _offer(self, library: Library, terms: Sequence[Term]) -> Library:
         if not library.is_drift:

@@ -17,6 +17,7 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.estimators.settings import Settings
 from sdefit.model.field import Field
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.observation import Observation
 
 _EXACT = 1e-9  # of a state's standard deviation
 
@@ -92,10 +93,17 @@ class Redundancy:
         floor[self.kept] = model.floor
         scales = np.full(domain.size, np.inf)
         scales[self._inputs] = model.record.settings["length_scales"]
+        noise = self.expansion @ model.observation.covariance(model.sensor_noise**2) @ self.expansion.T
+        sensors, errors = Observation(noise, np.zeros(n), np.zeros(n)), model.record.sensor_variance_error
+        copies = [name for i, name in enumerate(self.names.state) if i not in self.kept]
         record = replace(
             model.record,
             settings=model.record.settings | {"length_scales": scales.tolist(), "floor": floor.tolist()},
-            sensor_noise=np.sqrt(self.expansion**2 @ model.sensor_noise**2).tolist(),
+            sensor_noise=np.sqrt(sensors.additive.diagonal()).tolist(),
+            sensor_variance_error=(self.expansion**2 @ errors).tolist() if errors else [],
+            observation=sensors.as_lists(),
+            decisions=model.record.decisions
+            | {"left out": f"{', '.join(copies)}, which the others determine"},
         )
         drift = self._field(model.drift_field, self.expansion, domain)
         return LearnedSDE(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sdefit.compute.arrays import Array
-from sdefit.model.learned import LearnedSDE
+from sdefit.model.field import Field
 
 
 class TooLittleData(ValueError):
@@ -16,9 +16,19 @@ class TooLittleData(ValueError):
 class Effort(Enum):
     """How much of the data to use. Only `ALL` takes time that grows with it."""
 
+    FIRST_GLANCE = auto()
     GLANCE = auto()
     SAMPLE = auto()
     ALL = auto()
+
+    @property
+    def tempers(self) -> bool:
+        """Whether correlated innovations count for less. At first, they only show that terms are missing."""
+        return self is not Effort.FIRST_GLANCE
+
+    @property
+    def is_glance(self) -> bool:
+        return self in (Effort.FIRST_GLANCE, Effort.GLANCE)
 
 
 def extremes_first(z: Array) -> Array:
@@ -26,8 +36,7 @@ def extremes_first(z: Array) -> Array:
     return np.hstack([z[:, z.argmin(1)], z[:, z.argmax(1)], z])
 
 
-def series_weight(pilot: LearnedSDE, step: Any) -> Any:
+def series_weight(drift: Field, step: Any) -> Any:
     """One where a series in the drift's mean slope holds over `step`, fading to zero where it does not."""
-    slope = pilot.drift_field.slope[:, pilot.domain.states]
-    square = (float(np.abs(np.linalg.eigvals(slope)).max()) / 2 * step) ** 2
+    square = (drift.mean_rate / 2 * step) ** 2
     return 1 / (1 + square * square)

@@ -41,6 +41,10 @@ class Settings:
                 "the solve grows with its cube"
             )
 
+    @property
+    def pins_terms(self) -> bool:
+        return self.length_scales is not None or self.ridge is not None
+
     def scales_for(self, names: Names) -> Array | None:
         """The pinned length scale of each input, in the data's units. Infinity drops the input."""
         given = self.length_scales

@@ -1,38 +1,29 @@
-"""Which rows each experiment gives, and all of them as one regression."""
+"""The rows of paths and of snapshots, as one regression."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from sdefit.compute.arrays import Array, Device
-from sdefit.compute.parallel import Executor
-from sdefit.data.experiment import Experiment, Names, check_same_system
-from sdefit.data.shards import Shard
-from sdefit.estimators.paths.rows import TransitionRows
-from sdefit.estimators.rows import Effort, TooLittleData
-from sdefit.estimators.settings import Settings
+from sdefit.compute.arrays import Array
+from sdefit.data.experiment import Names
+from sdefit.estimators.paths.rows import PathRows
+from sdefit.estimators.rows import Effort
 from sdefit.estimators.snapshots.rows import WeakRows
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.record import Method
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
-
-Kind = TypeVar("Kind", TransitionRows, WeakRows)
 
 
 @dataclass(frozen=True)
 class Rows:
     """Paths, snapshots or both, as rows of a regression whose noise has been scaled to one."""
 
-    paths: TransitionRows | None
+    paths: PathRows | None
     snapshots: WeakRows | None
 
     @property
-    def _kinds(self) -> list[TransitionRows | WeakRows]:
+    def _kinds(self) -> list[PathRows | WeakRows]:
         return [kind for kind in (self.paths, self.snapshots) if kind]
 
     @property
@@ -51,7 +42,7 @@ class Rows:
     @property
     def couples_outputs(self) -> bool:
         """Whether one row involves several outputs, so that they must be solved together."""
-        return self.snapshots is not None
+        return any(kind.couples_outputs for kind in self._kinds)
 
     @property
     def inputs(self) -> Array:
@@ -74,37 +65,6 @@ class Rows:
             return separate
         coupled = self.snapshots.equations(layout, pilot, effort)
         return [joined(separate) + coupled if separate else coupled]
-
-
-def rows_from(
-    experiments: list[Experiment],
-    shards: list[Shard],
-    method: Method,
-    settings: Settings,
-    executor: Executor | None,
-    device: Device,
-) -> Rows:
-    tracked = [run for run in experiments if run.tracked and method != "weak"]
-    paths: list[Experiment | Shard] = [*tracked, *shards]
-    snapshots = [run for run in experiments if not run.tracked or method == "weak"]
-    if snapshots and method == "transition":
-        raise ValueError('method="transition" needs tracked paths, and some runs are snapshots; use "auto"')
-    if not snapshots:
-        return Rows(TransitionRows(paths, settings, executor, device), None)
-    if paths and (steps := _if_usable(lambda: TransitionRows(paths, settings, executor, device))):
-        check_same_system(steps.names, snapshots[0].names, "the snapshots' experiment")
-        return Rows(steps, _if_usable(lambda: WeakRows(snapshots, executor, device)))
-    if np.any(settings.sensor_noise):
-        raise ValueError("sensor_noise can be separated only on tracked paths; leave it out for snapshots")
-    return Rows(None, WeakRows(snapshots, executor, device))
-
-
-def _if_usable(build: Callable[[], Kind]) -> Kind | None:
-    try:
-        return build()
-    except TooLittleData as reason:
-        warnings.warn(f"some runs are left out: {reason}", stacklevel=2)
-        return None
 
 
 def joined(systems: list[NormalEquations]) -> NormalEquations:

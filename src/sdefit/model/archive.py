@@ -13,7 +13,7 @@ from sdefit.compute.arrays import Array
 from sdefit.compute.files import PathLike, replacing
 
 FORMAT = "sdefit-model"
-VERSION = 1
+VERSION = 2  # version 1 lacks only some entries of the record, which have defaults
 _HEADER = "header"
 _NON_FINITE = "$float"  # JSON has no infinity, and a length scale may be infinite
 
@@ -38,7 +38,7 @@ def read_archive(path: PathLike) -> tuple[dict[str, Any], dict[str, Array]]:
                 if archive.zip is not None and (member := archive.zip.testzip()):
                     raise ValueError(f"the checksum of {member} is wrong")
                 header = _header(archive)
-                known = header is not None and header["version"] == VERSION
+                known = header is not None and header["version"] <= VERSION
                 arrays = {name: archive[name] for name in archive if known and name != _HEADER}
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
             raise damaged(path, error) from None
@@ -47,7 +47,7 @@ def read_archive(path: PathLike) -> tuple[dict[str, Any], dict[str, Array]]:
     if not known:
         raise ValueError(
             f"{path} is in format version {header['version']}, from a newer sdefit than this one, "
-            f"which reads version {VERSION}; upgrade sdefit"
+            f"which reads versions up to {VERSION}; upgrade sdefit"
         )
     return header, arrays
 

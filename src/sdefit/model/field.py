@@ -50,6 +50,11 @@ class Field:
         return np.asarray(self.covariance_factor * np.where(has_kernel, _KERNEL_ALLOWANCE, 1)[:, None, None])
 
     @cached_property
+    def mean_rate(self) -> float:
+        """For a drift, the largest eigenvalue of its mean slope over the data."""
+        return float(np.abs(np.linalg.eigvals(self.slope[:, self.features.domain.states])).max())
+
+    @cached_property
     def _continues(self) -> bool:
         return bool(self.slope.any())
 

@@ -42,6 +42,11 @@ def check_level(level: float) -> float:
     return level
 
 
+def deviations(level: float) -> float:
+    """How many standard deviations on each side of a Gaussian's mean hold this share of it."""
+    return NormalDist().inv_cdf((1 + check_level(level)) / 2)
+
+
 def why_no_interval(model: "LearnedSDE", field: Field) -> str | None:
     """The reason why one of the model's two fields has no interval, with the remedy."""
     if reason := model.why_certain:
@@ -76,7 +81,7 @@ def diffusion_interval(model: "LearnedSDE", z: Array, level: float) -> Interval:
 
 def _half_widths(model: "LearnedSDE", field: Field, z: Array, level: float) -> tuple[Array, Array]:
     """From the posterior of the weights (k, P), and from a discrepancy of unit size (P,)."""
-    deviations = NormalDist().inv_cdf((1 + check_level(level)) / 2)
+    count = deviations(level)
     if reason := why_no_interval(model, field):
         raise ValueError(reason)
     fitted, growth = np.empty((len(field.weights), z.shape[1])), np.empty(z.shape[1])
@@ -84,7 +89,7 @@ def _half_widths(model: "LearnedSDE", field: Field, z: Array, level: float) -> t
         features = field.features.values(z[:, block])
         fitted[:, block] = np.linalg.norm(field.widened_factor.mT @ features, axis=1)
         growth[block] = model.discrepancy.growth(z[:, block])
-    return deviations * fitted, deviations * growth
+    return count * fitted, count * growth
 
 
 def as_statistic(of: Subject) -> Statistic | None:

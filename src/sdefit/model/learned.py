@@ -17,7 +17,9 @@ from sdefit.model.arguments import as_inputs, check_channels
 from sdefit.model.discrepancy import Discrepancy
 from sdefit.model.draws import Departure
 from sdefit.model.field import Field
+from sdefit.model.filtering import Filter
 from sdefit.model.intervals import Interval
+from sdefit.model.observation import Observation
 from sdefit.model.record import Record
 from sdefit.model.roots import diagonal_of, root, square
 from sdefit.model.sde import SDE
@@ -58,6 +60,27 @@ class LearnedSDE(SDE):
     @property
     def sensor_noise(self) -> Array:
         return np.array(self.record.sensor_noise or [0.0] * self.domain.n_states)
+
+    def sensor_noise_interval(self, *, level: float = 0.9) -> Interval:
+        """`.low` and `.high` (n,) around `sensor_noise`. They meet where it was given, and not estimated."""
+        if not self.record.sensor_variance_error:
+            raise ValueError("this model has no estimate of its sensors' noise; fit tracked paths to get one")
+        half = intervals.deviations(level) * np.array(self.record.sensor_variance_error)
+        return Interval(*np.sqrt(np.maximum([self.sensor_noise**2 - half, self.sensor_noise**2 + half], 0)))
+
+    @cached_property
+    def observation(self) -> Observation:
+        if not self.record.observation:
+            return Observation.independent(self.sensor_noise)
+        return Observation(**{key: np.array(value, float) for key, value in self.record.observation.items()})
+
+    def as_filter(self, domain: Domain) -> Filter:
+        return Filter(
+            lambda z: (self._departed(z)[0] if self.departure else self.drift_field(z)).T,
+            lambda z: self.as_matrices(self.diffusion_at(z), z.shape[1]),
+            self.observation,
+            domain,
+        )
 
     def summary(self) -> str:
         """What was fitted and how, in a few lines."""

@@ -21,6 +21,9 @@ class Record:
     settings : the hyperparameters in use, under the names that `fit` takes
     terms : for each learned function, the terms that it is made of, in words
     sensor_noise : the standard deviation of each state's measurement noise; zero where none was found
+    sensor_variance_error : the standard error of its square
+    observation : the parts of the observation model, if it is more than independent noise of that size
+    decisions : every other choice that the fit made, with its reason, in words
     """
 
     method: str
@@ -31,6 +34,9 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)
     terms: dict[str, list[str]] = field(default_factory=dict)
     sensor_noise: list[float] = field(default_factory=list)
+    sensor_variance_error: list[float] = field(default_factory=list)
+    observation: dict[str, Any] = field(default_factory=dict)
+    decisions: dict[str, str] = field(default_factory=dict)
 
     @property
     def from_paths(self) -> bool:
@@ -58,6 +64,7 @@ class Record:
         ]
         if noisy:
             lines.append(f"measurement noise, kept out of the diffusion: {', '.join(noisy)}")
+        lines += [f"{subject}: {decision}" for subject, decision in self.decisions.items()]
         if not self.from_paths:
             lines.append("Snapshots fix the forecast distributions, not the drift and diffusion themselves.")
         return "\n".join(lines)

@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdefit.compute.arrays import Array, Device, Seed, as_times, check_count, device_namespace
+from sdefit.compute.arrays import Array, Device, Seed, as_floats, as_times, check_count, device_namespace
 from sdefit.compute.files import PathLike
 from sdefit.compute.parallel import Executor, map_blocks, slices
 from sdefit.compute.progress import announce
 from sdefit.data.controls import ControlLike, as_control
+from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, Names
+from sdefit.data.readings import at_each_time
 from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
 from sdefit.model.density import ForecastDensity
+from sdefit.model.filtering import Filter
 from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
+from sdefit.model.observation import Observation
 from sdefit.model.score import Score, score
+from sdefit.model.states import StateEstimate, estimate_states
 from sdefit.model.stepping import Batch, integrate
 
 if TYPE_CHECKING:
@@ -41,14 +46,22 @@ class SDE:
     drift : `(t, x (P, n), u (P, d)) -> b (P, n)`
     diffusion : `(t, x, u) -> a (P, n, n)`
         The matrix `a = σσᵀ`, not σ.
+    sensor_noise : one value, or one for each state
+        The standard deviation of a reading's error, for `filter`, `smooth` and `score`.
     """
 
     names: Names | None = None
+    _sensor_noise: Array = np.zeros(1)
 
-    def __init__(self, drift: Coefficient, diffusion: Coefficient) -> None:
+    def __init__(self, drift: Coefficient, diffusion: Coefficient, *, sensor_noise: ArrayLike = 0.0) -> None:
         if not (callable(drift) and callable(diffusion)):
             raise ValueError("drift and diffusion must be functions of (t, x, u)")
         self._drift_function, self._diffusion_function = drift, diffusion
+        self._sensor_noise = np.atleast_1d(as_floats(sensor_noise, "sensor_noise"))
+        if self._sensor_noise.ndim > 1 or (self._sensor_noise < 0).any():
+            raise ValueError(
+                f"sensor_noise must be standard deviations, zero or positive, not {sensor_noise}"
+            )
 
     def drift(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None) -> Array:
         """`b` (P, n), at `t` scalar or (P,), `x` (P, n), and `u` (P, d), (d,) or omitted.
@@ -137,6 +150,27 @@ class SDE:
             warn_outside(self.outside_data(forecast), "the forecast")
         return forecast
 
+    def filter(self, run: Experiment, *, x0: ArrayLike | None = None) -> StateEstimate:
+        """The true state at each row of tracked paths, given the readings up to that row.
+
+        Any reading may be missing. Gross errors are left out, with a warning that counts them.
+
+        Parameters
+        ----------
+        x0 : (n,) or (P, n), optional
+            The state at `run.times[0]`, or samples of its law. By default nothing is known of it.
+
+        Returns
+        -------
+        StateEstimate
+            `.times` (M,), `.mean` (Q, M, n) and `.covariance` (Q, M, n, n).
+        """
+        return estimate_states(self, run, x0, smooth=False)
+
+    def smooth(self, run: Experiment, *, x0: ArrayLike | None = None) -> StateEstimate:
+        """As `filter`, but given all the readings of each path, the later ones too."""
+        return estimate_states(self, run, x0, smooth=True)
+
     def density(
         self,
         x0: ArrayLike,
@@ -208,7 +242,7 @@ class SDE:
     @property
     def sensor_noise(self) -> Array:
         """The standard deviation of measurement noise: one for each state, or one for all."""
-        return np.zeros(1)
+        return self._sensor_noise
 
     def draw(self, rng: np.random.Generator) -> "SDE":
         """Another model that is about as plausible. A handwritten one is certain."""
@@ -239,6 +273,19 @@ class SDE:
         if (np.abs(a[0] - a[0].T) > 1e-6 * np.sqrt(np.abs(np.outer(variances[:, 0], variances[:, 0])))).any():
             raise ValueError("the diffusion function must return the symmetric matrix a = σσᵀ, not σ itself")
         return b.T, a.transpose(1, 2, 0).copy()
+
+    def as_filter(self, domain: Domain) -> Filter:
+        """The coefficients at many times at once, and the observation model, for states within `domain`."""
+        if len(self.sensor_noise) not in (1, domain.n_states):
+            raise ValueError(
+                f"sensor_noise must be one number, or one for each of the {domain.n_states} states"
+            )
+        return Filter(
+            lambda z: at_each_time(self._drift, *domain.split(z)),
+            lambda z: at_each_time(self._diffusion, *domain.split(z)),
+            Observation.independent(np.full(domain.n_states, self.sensor_noise)),
+            domain,
+        )
 
     def _drift(self, t: Any, x: Array, u: Array) -> Array:
         b = np.array(self._drift_function(t, x, np.broadcast_to(u, (len(x), u.shape[1]))), dtype=float)

@@ -1,16 +1,16 @@
 """A model's coefficients where the data was, and the time scales that follow from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME, Domain
 from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.survey import survey
+from sdefit.model.filtering import Filter, response_rates
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE, check_model
 from sdefit.reporting.pieces import sample_steps
@@ -53,33 +53,20 @@ class Dynamics:
 
     def drift(self, z: Array) -> Array:
         """`b` (n, P) at inputs (D, P)."""
-        return self._evaluate(self.model.drift, z)
+        return self._model.drift(z).T
 
     def diffusion(self, z: Array) -> Array:
         """`a` (n, n, P) at inputs (D, P)."""
-        return self._evaluate(self.model.diffusion, z)
+        return np.moveaxis(self._model.diffusion(z), 0, -1)
 
-    def _evaluate(self, function: Callable[[ArrayLike, Array, Array], Array], z: Array) -> Array:
-        t, x, u = self.domain.split(z)
-        if isinstance(self.model, LearnedSDE):
-            return np.moveaxis(function(t, x, u), 0, -1)
-        # A handwritten function may rely on what the simulator gives it: one time in each call.
-        order = np.argsort(t)
-        groups = np.split(order, 1 + np.flatnonzero(np.diff(t[order])))
-        with np.errstate(all="ignore"):  # it may be undefined just beside the data
-            values = np.concatenate([function(float(t[rows[0]]), x[rows], u[rows]) for rows in groups])
-        return np.moveaxis(values[np.argsort(order)], 0, -1)
+    @cached_property
+    def _model(self) -> Filter:
+        return self.model.as_filter(self.domain)
 
     @cached_property
     def fastest_rate(self) -> float:
         """The largest eigenvalue of the drift's local slope, at a typical point."""
-        z, slopes = self.inputs[:, -200:], []
-        for i in range(self.domain.size)[self.domain.states]:
-            nudge = 0.25 * self.domain.scale[i] * np.eye(len(z))[:, [i]]
-            slopes.append((self.drift(z + nudge) - self.drift(z - nudge)) / (2 * nudge[i]))
-        jacobians = np.transpose(slopes, (2, 1, 0))
-        rates = np.abs(np.linalg.eigvals(jacobians[np.isfinite(jacobians).all((1, 2))])).max(1)
-        return float(np.median(rates)) if len(rates) else 0.0
+        return float(np.median(response_rates(self._model.drift, self.inputs[:, -200:], self.domain)))
 
     @cached_property
     def memory(self) -> float:

@@ -12,7 +12,7 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.model.forecast import forecast_from_start
 from sdefit.reporting.axes import DATA, FAINT, MODEL, input_label, label, legend, shown
 from sdefit.reporting.dynamics import Dynamics
-from sdefit.reporting.pieces import is_record, piece, thinned
+from sdefit.reporting.pieces import is_record, thinned
 from sdefit.reporting.trials import windows
 from sdefit.reporting.wording import rounded
 
@@ -36,7 +36,7 @@ class Fan:
         generator, count = np.random.default_rng(rng), _RECORD_FORECASTS if is_record(run) else _FORECASTS
         if is_record(run):
             fullest = int((~np.isnan(run.states).any(2)).sum(1).argmax())
-            run = piece(run, paths=slice(fullest, fullest + 1))
+            run = run.piece(paths=slice(fullest, fullest + 1))
         parts = windows(dynamics, thinned(run, _FORECASTS), _WINDOWS, adjoining=True)
         if not parts:
             raise ValueError(f"{run} has nothing to forecast: it needs a complete row, and one after it")

@@ -7,11 +7,11 @@ import numpy as np
 
 from sdefit.compute.arrays import evenly
 from sdefit.data.experiment import Experiment, as_experiments
-from sdefit.data.steps import Steps, cut_into_steps, spikes
+from sdefit.data.steps import Steps, cut_into_steps
 from sdefit.model.forecast import CLOUD
+from sdefit.model.observation import without_glitches
 from sdefit.model.score import after_start
 
-_ALL = slice(None)
 _STEPS = 60_000
 _MOST_RUNS = 300
 _SHORTEST_STRETCH = 3000  # rows, where a record has them: memory shows only along a path
@@ -66,7 +66,7 @@ def _split(run: Experiment, share: float) -> tuple[Experiment, Experiment]:
         raise ValueError(
             f"{run} is too short to hold out a share of {share}; record more, or raise the share"
         )
-    return piece(run, rows=slice(cut)), piece(run, rows=slice(cut, None))
+    return run.piece(rows=slice(cut)), run.piece(rows=slice(cut, None))
 
 
 def grouped(runs: Sequence[Experiment]) -> list[list[Experiment]]:
@@ -97,18 +97,10 @@ def can_forecast(run: Experiment) -> bool:
     return bool(after_start(run.states).any()) if run.tracked else len(run.times) > 1
 
 
-def piece(run: Experiment, *, paths: slice = _ALL, rows: slice = _ALL) -> Experiment:
-    """Some of the individuals at some of the times."""
-    observations = run.states[paths, rows] if run.tracked else tuple(c[paths] for c in run.samples[rows])
-    return replace(
-        run, times=run.times[rows], observations=observations, control=run.control.for_paths(paths)
-    )
-
-
 def thinned(run: Experiment, count: int) -> Experiment:
     """At most `count` individuals, taken at regular intervals."""
     if run.tracked:
-        return piece(run, paths=slice(None, None, -(-len(run.states) // count)))
+        return run.piece(paths=slice(None, None, -(-len(run.states) // count)))
     return replace(run, observations=tuple(cloud[:: -(-len(cloud) // count)] for cloud in run.samples))
 
 
@@ -122,9 +114,9 @@ def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
         some = thinned(run, max(quota // len(run.times), 1))
         # The first rows of a path that was padded to share its times may all be empty.
         first = int((~np.isnan(some.states).any(2)).any(0).argmax())
-        some = piece(some, rows=slice(first, first + quota))
-        parts.append(cut_into_steps(some, skip=spikes(some.states))[0])
-    return Steps.join(parts) if sum(map(len, parts)) else None
+        parts.append(some.piece(rows=slice(first, first + quota)))
+    steps = [cut_into_steps(part)[0] for part in without_glitches(parts)[0]] if parts else []
+    return Steps.join(steps) if sum(map(len, steps)) else None
 
 
 def typical_step(runs: Sequence[Experiment]) -> float:

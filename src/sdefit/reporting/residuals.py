@@ -13,6 +13,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.data.experiment import Experiment
+from sdefit.data.readings import resolution_of
 from sdefit.data.steps import Steps
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import sample_steps
@@ -72,10 +73,7 @@ class Residuals:
     @cached_property
     def resolution(self) -> Array:
         """The spacing of each state's readings, if the sensor is so coarse that they often repeat."""
-        sizes = np.abs(self.moves)
-        return np.array(
-            [np.quantile(s[s > 0], 0.1) if 0.02 < np.mean(s == 0) < 1 else 0.0 for s in sizes], dtype=float
-        )
+        return resolution_of(self.moves)
 
     @cached_property
     def _place(self) -> Array:
@@ -121,12 +119,11 @@ class Residuals:
     @cached_property
     def forgetful(self) -> Array:
         """Which states' readings are nearly unrelated from one to the next, whatever the model says."""
-        steps, states = self.steps[self._place > 0], self.dynamics.domain.states
+        later, states = np.flatnonzero(self._place > 0), self.dynamics.domain.states
+        steps, before = self.steps[later], self.steps.start[:, later - 1]
         if len(steps) < _FEWEST_PAIRS:
             return np.zeros(len(self.moves), bool)
-        last, *earlier = (
-            z[states] - z[states].mean(1)[:, None] for z in (steps.end, steps.start, steps.before)
-        )
+        last, *earlier = (z[states] - z[states].mean(1)[:, None] for z in (steps.end, steps.start, before))
         one, two = ((last * x).sum(1) / ((last**2).sum(1) + 1e-300) for x in earlier)
         # Sensor noise lowers both correlations alike, while fast dynamics lower the second far more.
         fades = (one < 0) | (two < one / math.e + 2 / len(steps) ** 0.5)

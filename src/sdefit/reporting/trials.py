@@ -16,7 +16,6 @@ from sdefit.reporting.pieces import (
     grouped,
     individuals,
     is_record,
-    piece,
     size,
     thinned,
     typical_step,
@@ -77,12 +76,12 @@ def windows(dynamics: Dynamics, run: Experiment, count: int, *, adjoining: bool 
         return []
     if run.tracked:  # paths that share their times with others are padded
         seen = np.flatnonzero((~np.isnan(run.states)).any((0, 2)))
-        run = piece(run, rows=slice(seen[0], seen[-1] + 1))
+        run = run.piece(rows=slice(seen[0], seen[-1] + 1))
     rows = _window_rows(dynamics, run)
     starts = range(0, len(run.times) - rows, rows)
     count = count if is_record(run) else 1  # a population is cut only to bound the work
     candidates = starts if adjoining or not is_record(run) else evenly(starts, count)
-    parts = (piece(run, rows=slice(start, start + rows + 1)) for start in candidates)
+    parts = (run.piece(rows=slice(start, start + rows + 1)) for start in candidates)
     return list(itertools.islice(filter(can_forecast, parts), count))
 
 

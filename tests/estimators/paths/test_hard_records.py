@@ -2,12 +2,7 @@
 
 import numpy as np
 import pytest
-from records import fine_paths, ou_record, relative_error
-
-import sdefit
-from sdefit import Experiment, Sampled
-from sdefit.estimators.paths.spectrum import flat_part
-from sdefit.estimators.paths.steps import Stretch
+from records import fine_paths, ou_parameters, ou_record, relative_error
 
 
 def read_with(noise, states, seed=0):
@@ -58,17 +53,6 @@ def test_step_responses_with_no_noise_but_the_sensors(seed):
     assert relative_error(model.drift(9.0, x, x[::-1]), x[::-1] - x) < 0.03
     assert model.diffusion(9.0, x, x).max() < 0.02 * 2 * 0.03**2 / 0.05
     assert model.sensor_noise == pytest.approx([0.03], rel=0.12)
-
-
-def test_the_spectrum_finds_a_small_diffusion_and_knows_its_error():
-    def measure(seed):
-        walk = np.random.default_rng(seed).normal(0, 0.1, (4, 500, 1)).cumsum(1)
-        steps, _ = Stretch(Experiment.from_paths(np.arange(500), read_with(1, walk, seed)), False).steps()
-        return np.ravel(flat_part(steps, (steps.end - steps.start)[1:], np.ones(1)))
-
-    variances, precisions = np.transpose([measure(seed) for seed in range(60)])
-    assert variances.mean() == pytest.approx(0.01, rel=0.06)
-    assert variances.std() == pytest.approx(precisions.mean() ** -0.5, rel=0.25)
 
 
 def test_rare_jumps_do_not_pass_for_a_varying_diffusion():
@@ -128,10 +112,10 @@ def test_uneven_steps_that_reach_past_the_relaxation_time():
     assert_relaxes(times, relaxing(times, 200))
 
 
-def test_sensor_noise_needs_three_readings():
-    times = np.array([0, 0.1])
-    with pytest.raises(ValueError, match="paths of three or more"):
-        sdefit.fit(Experiment.from_paths(times, relaxing(times, 100)), sensor_noise=0.2)
+def test_a_known_sensor_noise_is_taken_out_of_paths_of_two_readings():
+    times = np.array([0, 0.2])
+    run = Experiment.from_paths(times, read_with(0.3, relaxing(times, 50_000)))
+    assert ou_parameters(sdefit.fit(run, sensor_noise=0.3)) == pytest.approx((1, 1), rel=0.08)
 
 
 def test_a_first_experiment_whose_steps_all_count_as_gaps():
@@ -140,8 +124,3 @@ def test_a_first_experiment_whose_steps_all_count_as_gaps():
         Experiment.from_paths(t, read_with(0.1, relaxing(t, q))) for t, q in ((coarse, 5000), (fine, 100))
     ]
     assert sdefit.fit(runs).diffusion(1.0, [0.0]).item() == pytest.approx(1, rel=0.06)
-
-
-def test_steps_at_rest_say_nothing_about_the_diffusion():
-    steps, _ = Stretch(Experiment.from_paths(np.arange(50), np.ones(50)), False).steps()
-    assert flat_part(steps, np.zeros((1, 49)), np.ones(1)).precision == [0]

@@ -3,11 +3,6 @@
 import numpy as np
 import pytest
 
-import sdefit
-from sdefit import Experiment, Sampled
-from sdefit.estimators.paths.loops import Loop, rough_controls
-from sdefit.estimators.paths.steps import Stretch
-
 LAWS = {
     "proportional": lambda error, rng: 3 * error,
     "saturated": lambda error, rng: np.clip(5 * error, -1.5, 1.5),
@@ -64,22 +59,3 @@ def test_a_loop_with_half_its_readings_missing():
     times, readings, control = log_of(LAWS["proportional"], 0.05, 50, 2000, sensor=0)
     readings[np.random.default_rng(2).random(readings.shape) < 0.5] = np.nan
     assert_is_the_plant(sdefit.fit(Experiment.from_paths(times, readings, control=control)))
-
-
-def loop_in(times, readings, control):
-    steps, _ = Stretch(Experiment.from_paths(times, readings, control=control), False).steps()
-    return Loop.of(steps, 1, rough_controls(steps))
-
-
-def test_the_gain_of_a_linear_law_is_found():
-    loop = loop_in(*log_of(LAWS["proportional"], 0.05, 50, 2000, sensor=0.1))
-    assert loop.gains.item() == pytest.approx(-3, rel=0.03)
-    assert loop.lasts.item()
-    assert not loop.acts_within_steps.item()
-
-
-def test_a_smooth_input_is_never_replaced():
-    times = 0.1 * np.arange(2000)
-    loop = loop_in(times, np.sin(times - 1) + np.sin(times / 3), Sampled(times, np.sin(times) + times / 99))
-    assert not loop.lasts.item()
-    assert not loop.acts_within_steps.item()

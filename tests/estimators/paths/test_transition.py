@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 from records import fine_paths, linear_paths, ou_parameters, ou_record, relative_error
+from sdefit.estimators.paths.steps import Stretch, cut_into_parts
 
 import sdefit
 from sdefit import Experiment, Sampled
 from sdefit.data.steps import Steps
-from sdefit.estimators.paths import steps as steps_module
-from sdefit.estimators.paths.steps import Stretch, cut_into_parts
+from sdefit.data.steps import Steps, cut_into_steps
+from sdefit.estimators.paths.parts import grouped
 
 X = np.linspace(-1, 1, 21)[:, None]
 
@@ -112,15 +113,14 @@ def test_a_gap_in_the_record_does_no_harm():
     )
 
 
-def test_cutting_a_record_into_parts_loses_and_repeats_no_step(monkeypatch):
+def test_cutting_a_record_into_parts_loses_and_repeats_no_step():
     states = ou_record(99, 0.1, paths=3)
-    states[np.random.default_rng(0).random(states.shape) < 0.3] = np.nan
+    states[:, 3::5] = np.nan
     run = record(
         states, 0.1, control=Sampled(0.1 * np.arange(100), np.random.default_rng(0).random((3, 99, 1)))
     )
-    whole, count = Stretch(run, continues=False).steps()
-    monkeypatch.setattr(steps_module, "PART_ROWS", 16)
-    cut = Steps.join([stretch.steps()[0] for part in cut_into_parts([run]) for stretch in part])
+    whole, count = cut_into_steps(run)
+    cut = Steps.join([cut_into_steps(piece)[0] for group in grouped([run], 16) for piece in group])
     assert count == np.isfinite(states).sum() - 3
     np.testing.assert_allclose(np.sort(cut.end), np.sort(whole.end))
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from sdefit.compute.arrays import Array, Device, device_namespace, namespace, to_numpy
 from sdefit.compute.parallel import block_slices, check_cancelled, slices
-from sdefit.data.steps import Steps
-from sdefit.estimators.paths.discount import chance_fit, discounted
+from sdefit.data.experiment import Experiment
+from sdefit.data.steps import Steps, cut_into_steps
 from sdefit.estimators.paths.targets import Entry, Targets, Weighting
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout, Output
@@ -30,10 +30,9 @@ class _Group(NamedTuple):
 
 
 class _Totals(NamedTuple):
-    """A group's sums. The covariance of its moments is `gram + sensor_gram`."""
+    """A group's sums."""
 
     gram: Any
-    sensor_gram: Any
     moments: Any  # a column for each entry
     scatters: Any  # of each entry's targets about the pilot
 
@@ -43,7 +42,7 @@ class Sums:
     """Weighted sums over steps, before each entry's noise level scales them."""
 
     groups: list[_Totals]
-    trusted: float
+    weight: float
     count: int
 
     @classmethod
@@ -54,7 +53,7 @@ class Sums:
         if not (self.count and other.count):
             return self if self.count else other
         groups = [_Totals(*map(add, *pair)) for pair in zip(self.groups, other.groups, strict=True)]
-        return Sums(groups, self.trusted + other.trusted, self.count + other.count)
+        return Sums(groups, self.weight + other.weight, self.count + other.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +71,9 @@ class Accumulator:
             total += self._sums(Targets(self.weighting, steps[chunk].on(xp)))
         return total
 
+    def of_paths(self, runs: list[Experiment]) -> Sums:
+        return self(Steps.join([cut_into_steps(run)[0] for run in runs]))
+
     def equations(self, sums: Sums) -> list[NormalEquations]:
         """One system for each output: the sum of those of the entries that it sets."""
         found = {
@@ -84,11 +86,7 @@ class Accumulator:
             columns, totals, k = found[entry]
             own, share = np.searchsorted(columns, output.columns), float(output.pattern[entry])
             gram, moment = totals.gram[np.ix_(own, own)], totals.moments[own, k]
-            if totals.sensor_gram.any():
-                is_monomial = self.layout.drift_features.where(lambda g: g.is_polynomial)[output.columns]
-                chance = self.weighting.sensor_ratios[entry[0]] * chance_fit(gram, is_monomial, sums.count)
-                gram, moment = discounted(gram, moment, totals.sensor_gram[np.ix_(own, own)] + chance)
-            gain = share * self.weighting.precision(entry, totals.scatters[k] / (sums.trusted + 1e-300))
+            gain = share * self.weighting.precision(entry, totals.scatters[k] / (sums.weight + 1e-300))
             return NormalEquations(gain * share * gram, gain * moment, sums.count)
 
         parts = (
@@ -116,14 +114,12 @@ class Accumulator:
         xp, count = namespace(z), z.shape[1]
         tallies = [_Tally(group, targets) for group in self._groups]
         sources = {group.features for group in self._groups}
-        noisy = {tally.group.features for tally in tallies if tally.sensor_gain is not None}
         widest = min(max(features.size for features in sources), _WIDEST)
         for block in block_slices(count, widest) if self.device == "cpu" else [slice(0, count)]:
             values = {features: features.values(z[:, block]) for features in sources}
-            changes = {features: targets.changes(features, values[features], block) for features in noisy}
             for tally in tallies:
-                tally.add(block, values[tally.group.features], changes.get(tally.group.features))
-        return Sums([tally.totals() for tally in tallies], float(xp.sum(targets.trust)), count)
+                tally.add(block, values[tally.group.features])
+        return Sums([tally.totals() for tally in tallies], float(xp.sum(targets.residuals.weight)), count)
 
 
 class _Tally:
@@ -134,23 +130,18 @@ class _Tally:
         self.group, self.xp = group, (xp := namespace(targets.instruments))
         self.columns, self.root, miss = xp.asarray(group.columns), xp.sqrt(weights[0]), xp.stack(misses)
         self.targets, self.scatters = ((xp.stack(fitted) + miss) * self.root).T, (miss * miss) @ weights[0]
-        self.sensor_gain = targets.sensor_gain(group.entries[0])
-        self.gram = self.sensor_gram = self.moments = xp.zeros(())
+        self.gram = self.moments = xp.zeros(())
 
-    def add(self, block: slice, values: Any, changes: Any) -> None:
+    def add(self, block: slice, values: Any) -> None:
         design = self.xp.take(values, self.columns, axis=0)
         design *= self.root[block]
         self.gram, self.moments = (
             self.gram + design @ design.T,
             self.moments + design @ self.targets[block, :],
         )
-        if self.sensor_gain is not None:
-            design = self.xp.take(changes, self.columns, axis=0)
-            design *= self.sensor_gain[block]
-            self.sensor_gram = self.sensor_gram + design @ design.T
 
     def totals(self) -> _Totals:
-        return _Totals(*map(to_numpy, (self.gram, self.sensor_gram, self.moments, self.scatters)))
+        return _Totals(*map(to_numpy, (self.gram, self.moments, self.scatters)))
 
 
 def _entries(pattern: Array) -> list[Entry]:

@@ -13,7 +13,7 @@ from sdefit.data.domain import TIME
 from sdefit.data.steps import Steps
 from sdefit.model.field import Field
 
-_LONGEST = 1000  # steps
+FREE_RUN_STEPS, _LONGEST = 12_000, 1000  # in all, and in one run
 _FEWEST_RUNS = 6
 _FOLDS = 4
 _ITERATIONS = 5

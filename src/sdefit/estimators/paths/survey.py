@@ -1,103 +1,120 @@
-"""One pass over the paths that counts their steps and keeps a bounded number for the search."""
+"""One pass over the paths that counts their steps and keeps a bounded sample for the search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from sdefit.compute.arrays import Array, spaced
 from sdefit.compute.parallel import Executor, map_blocks
 from sdefit.compute.progress import announce
-from sdefit.data.experiment import Names, check_same_system
+from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.shards import Shard
-from sdefit.data.steps import Steps
-from sdefit.estimators.paths.steps import Part, groups_in
+from sdefit.data.steps import Steps, cut_into_steps
+from sdefit.estimators.paths.parts import Part, cut, cut_into_parts, load, rows_in, windows
 from sdefit.estimators.rows import TooLittleData
 
-_SAMPLE_STEPS = 120_000
-_EXCERPT_STEPS = 12_000
-_MOST_EXCERPTS = 12
+Result = TypeVar("Result")
+
+_SAMPLE_STEPS = 120_000  # and half as many in the excerpt
+_PIECE_ROWS = 2048
 _SHARD_ROWS = 1_000_000  # a guess: a shard's size is unknown until it is read
 _FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """A random `sample` of the `count` steps, and an `excerpt` of consecutive ones."""
+    """What the search knows of the paths.
 
-    sample: Steps
-    excerpt: Steps
-    count: int
+    Attributes
+    ----------
+    sample : random steps between complete readings
+    excerpt : random pieces of the paths
+    count : all the steps from one row with a reading to the next
+    is_complete : whether every row has all its readings or none
+    is_whole : whether the excerpt is all the data
+    slowest : the usual step of the experiment that was read least often
+    glitches : the times of the readings that were left out
+    labels : those of the experiments in shards
+    """
+
     names: Names
-    slowest: float  # the usual step of the stretch with the longest ones
-    glitches: list[float]  # their times
-    labels: set[str]  # of the experiments in shards
+    sample: Steps
+    excerpt: list[Experiment]
+    count: int
+    is_complete: bool
+    is_whole: bool
+    slowest: float
+    glitches: list[float]
+    labels: set[str]
+    parts: Sequence[Part] = ()
+    executor: Executor | None = None
+
+    def over_all(self, job: Callable[[list[Experiment]], Result]) -> Iterator[Result]:
+        """The results of `job` on all the paths, a group at a time."""
+        for done, results in enumerate(map_blocks(partial(_run, job), self.parts, self.executor)):
+            announce("fitting all the steps", done / len(self.parts))
+            yield from results
 
 
-@dataclass(frozen=True, eq=False)
-class _Task:
-    part: Part
-    seed: int
-    sample_steps: float
-    excerpt_steps: int
-    stride: int
-
-
-def survey(parts: Sequence[Part], executor: Executor | None, stride: int = 1) -> Survey:
-    sizes = np.array([_SHARD_ROWS if isinstance(p, Shard) else sum(s.rows for s in p) for p in parts])
-    excerpts = set(spaced(len(parts), _MOST_EXCERPTS).tolist())
-    tasks = [
-        _Task(
-            part,
-            k,
-            _SAMPLE_STEPS * sizes[k] / sizes.sum(),
-            (k in excerpts) * _EXCERPT_STEPS // len(excerpts),
-            stride,
-        )
-        for k, part in enumerate(parts)
-    ]
-    found: list[Survey] = []
+def survey(sources: Sequence[Experiment | Shard], executor: Executor | None) -> Survey:
+    parts, found = cut_into_parts(sources), []
+    sizes = np.array([_SHARD_ROWS if isinstance(part, Shard) else sum(map(rows_in, part)) for part in parts])
+    tasks = zip(parts, range(len(parts)), _SAMPLE_STEPS * sizes / sizes.sum(), strict=True)
     for done, surveys in enumerate(map_blocks(_survey_part, tasks, executor)):
-        announce("reading the steps", done / len(tasks))
+        announce("reading the steps", done / len(parts))
         found += surveys
-    count = sum(part.count for part in found)
-    if count < _FEWEST_STEPS:
+    if (count := sum(part.count for part in found)) < _FEWEST_STEPS:
         raise TooLittleData(
-            f"the paths hold {count} steps between complete observations, and at least {_FEWEST_STEPS} are "
+            f"the paths hold {count} steps between observations, and at least {_FEWEST_STEPS} are "
             "needed; if each individual was seen once, the data are snapshots"
         )
-    whole = _merged(found)
-    shuffled = whole.sample[np.random.default_rng(0).permutation(len(whole.sample))]
-    return replace(whole, sample=shuffled)
+    whole, rng = _merged(found), np.random.default_rng(0)
+    sample = whole.sample[rng.permutation(len(whole.sample))]
+    excerpt = [whole.excerpt[k] for k in rng.permutation(len(whole.excerpt))]
+    return replace(whole, sample=sample, excerpt=excerpt, parts=parts, executor=executor)
 
 
-def _survey_part(task: _Task) -> list[Survey]:
-    stretches = [stretch for group in groups_in(task.part, task.stride) for stretch in group]
-    # Every observation but a path's first ends a step.
-    share = task.sample_steps / max(sum(stretch.rows - len(stretch.run.states) for stretch in stretches), 1)
-    rng, wanted, surveys = np.random.default_rng(task.seed), task.excerpt_steps, []
+def _run(job: Callable[[list[Experiment]], Result], part: Part) -> list[Result]:
+    return [job(runs) for runs, _ in load(part)]
 
-    def pick(count: int) -> Array:
-        return np.append(np.arange(min(count, wanted)), np.flatnonzero(rng.random(count) < share))
 
-    for stretch in stretches:
-        steps, count = stretch.steps(pick)
-        taken = min(count, wanted)
-        times = stretch.run.times
-        usual = float(np.median(np.diff(times))) if len(times) > 5 else 0.0
-        glitches = times[stretch.glitches[1]].tolist()
-        labels = {stretch.run.label} if isinstance(task.part, Shard) else set()
-        surveys.append(
-            Survey(steps[taken:], steps[:taken], count, stretch.run.names, usual, glitches, labels)
-        )
-        wanted -= taken
-    return [_merged(surveys)] if surveys else []
+def _survey_part(task: tuple[Part, int, float]) -> list[Survey]:
+    part, seed, wanted = task
+    groups, rng, surveys = list(load(part)), np.random.default_rng(seed), []
+    runs = [run for group, _ in groups for run in group]
+    share = wanted / max(sum(rows_in(run) - len(run.states) for run in runs), 1)
+    turn = rng.random()  # pieces are taken at regular intervals, so that no experiment is missed by chance
+    for run in runs:
+        steps, count = cut_into_steps(run, lambda count: np.flatnonzero(rng.random(count) < share))
+        missing, is_complete, pieces = np.isnan(run.states), True, []
+        if missing.any():
+            read = np.asarray(~missing.all(2))
+            count, is_complete = int(read.sum() - read.any(1).sum()), not missing[read].any()
+        for window in windows(run, _PIECE_ROWS):
+            turn += min(share / 2, 1)
+            if turn >= 1:
+                turn, piece = turn - 1, cut(run, *window)
+                pieces.append(replace(piece, observations=piece.states.copy()))
+        usual = float(np.quantile(np.diff(run.times), 0.8)) if len(run.times) > _FEWEST_STEPS else 0.0
+        labels = {run.label} if isinstance(part, Shard) else set()
+        surveys.append(Survey(run.names, steps, pieces, count, is_complete, share >= 2, usual, [], labels))
+    glitches = [t for _, times in groups for t in times]
+    return [replace(_merged(surveys), glitches=glitches)] if surveys else []
 
 
 def _merged(surveys: list[Survey]) -> Survey:
     for names in {part.names for part in surveys}:
         check_same_system(surveys[0].names, names, "one of the files")
-    sample, excerpt = Steps.join([s.sample for s in surveys]), Steps.join([s.excerpt for s in surveys])
-    count, slowest = sum(s.count for s in surveys), max(s.slowest for s in surveys)
-    glitches, labels = [t for s in surveys for t in s.glitches], {name for s in surveys for name in s.labels}
-    return Survey(sample, excerpt, count, surveys[0].names, slowest, glitches, labels)
+    return Survey(
+        surveys[0].names,
+        Steps.join([s.sample for s in surveys]),
+        [piece for s in surveys for piece in s.excerpt],
+        sum(s.count for s in surveys),
+        all(s.is_complete for s in surveys),
+        all(s.is_whole for s in surveys),
+        max(s.slowest for s in surveys),
+        [t for s in surveys for t in s.glitches],
+        {label for s in surveys for label in s.labels},
+    )

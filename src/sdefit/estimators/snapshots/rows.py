@@ -15,11 +15,11 @@ from sdefit.compute.parallel import Executor, map_blocks, slices
 from sdefit.compute.progress import announce
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment
-from sdefit.estimators.glitches import without_strays
 from sdefit.estimators.rows import Effort, TooLittleData, extremes_first, series_weight
 from sdefit.estimators.snapshots.forecasts import Forecast
 from sdefit.estimators.snapshots.noise import RowNoise
 from sdefit.estimators.snapshots.scales import Scales, Series
+from sdefit.estimators.snapshots.strays import without_strays
 from sdefit.estimators.snapshots.windows import Window
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
@@ -36,7 +36,7 @@ _FORECASTS, _FORECAST_PATHS = 4, 1000
 
 
 class WeakRows:
-    method = "weak"
+    method, couples_outputs = "weak", True
 
     def __init__(self, runs: Sequence[Experiment], executor: Executor | None, device: Device) -> None:
         self._executor, self._device = executor, device
@@ -91,7 +91,9 @@ class WeakRows:
                 'pass diffusion="constant", or a smaller centres='
             )
         some = self._within(Effort.GLANCE)
-        jacobian = series_weight(pilot, self._step) * pilot.drift_field.slope[:, pilot.domain.states]
+        jacobian = (
+            series_weight(pilot.drift_field, self._step) * pilot.drift_field.slope[:, pilot.domain.states]
+        )
         diffusion = diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
         noise = RowNoise.of_sampling(diffusion)
         if not self._sampling_only:

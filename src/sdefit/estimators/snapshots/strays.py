@@ -1,10 +1,9 @@
-"""Readings that no diffusion could have produced, such as a logger's −999. One would dominate a fit."""
-
-import warnings
+"""Individuals in a snapshot that no diffusion could have produced, such as a logger's −999."""
 
 import numpy as np
 
 from sdefit.compute.arrays import Array
+from sdefit.model.observation import warn_of_glitches
 
 _STRAY = 20.0  # times the width of the central 98% of a population
 _SAMPLE = 2048
@@ -26,12 +25,3 @@ def without_strays(times: Array, clouds: list[Array]) -> list[Array]:
         kept.append(cloud[~stray] if is_glitch else cloud)
     warn_of_glitches(found)
     return kept
-
-
-def warn_of_glitches(times: list[float]) -> None:
-    if times:
-        warnings.warn(
-            f"left out {len(times)} observation(s) far from the rest, the first at t = {times[0]:.10g}; "
-            "they look like glitches or codes for missing values",
-            stacklevel=2,
-        )

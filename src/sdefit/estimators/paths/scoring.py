@@ -1,0 +1,132 @@
+"""Rounds on filtered rows. The filter depends on the model, so each round iterates to its fixed point."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+from sdefit.data.domain import state_input
+from sdefit.data.readings import resolution_of
+from sdefit.estimators.budget import within_budget
+from sdefit.estimators.paths.filtered import FilteredRows
+from sdefit.estimators.paths.sensitivities import Sums
+from sdefit.estimators.paths.sensors import Scoring
+from sdefit.estimators.rounds import Outcome, Rounds, Solution
+from sdefit.estimators.rows import Effort
+from sdefit.estimators.settings import Settings
+from sdefit.estimators.snapshots.rows import WeakRows
+from sdefit.estimators.sources import Rows
+from sdefit.model.observation import Observation
+from sdefit.regression.library import Library
+from sdefit.regression.selection import Choice
+from sdefit.terms.polynomials import Monomial
+
+_UNKNOWNS = 1000  # in one round; the work on a reading grows with their square
+_MOST_PASSES, _SHORTEST = 20, 0.1
+_SETTLED = 0.03  # the mean square of a step, in standard errors
+_SLACK = 0.05  # the log likelihood that a step may lose on each reading
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """The way from `pilot` to the `solution` of its rows."""
+
+    pilot: Outcome
+    sums: Sums
+    scoring: Scoring
+    solution: Solution
+
+
+class FilteredRounds(Rounds):
+    def __init__(self, paths: FilteredRows, snapshots: WeakRows | None, settings: Settings) -> None:
+        super().__init__(Rows(paths, snapshots), settings)
+        self.paths = paths
+
+    def linear(self, libraries: Sequence[Library]) -> Outcome:
+        """Every linear term, from a random walk whose moves are half its own and half its sensors'."""
+        readings, n, known = self.paths.readings, self.domain.n_states, self.paths.sensor_noise
+        squares, rates, resolution = np.empty((3, n))
+        for i, values in enumerate(readings.values.T):
+            read = np.flatnonzero(~np.isnan(values))
+            joined = np.diff(readings.paths[read]) == 0
+            moves, durations = np.diff(values[read])[joined], np.diff(readings.times[read])[joined]
+            squares[i] = np.mean(moves**2) if moves.any() else self.domain.scale[self.domain.states][i] ** 2
+            rates[i] = squares[i] / (np.median(durations) if len(moves) else self.paths.typical_step)
+            resolution[i] = resolution_of(moves[None])[0]
+        sensors = Observation(np.diag(squares / 4), np.zeros(n), resolution)
+        start = self.random_walk(libraries, rates / 2)
+        start = start.recording(
+            observation=(sensors if known is None else Observation.independent(known)).as_lists()
+        )
+        drift = [replace(library, required=library.terms) for library in libraries[:n]]
+        outcome = self.refit(start, [*drift, *libraries[n:]], Effort.GLANCE)
+        # Rows hold the gain fixed, and so understate the evidence for a state's pull on itself. It stays.
+        choices = [
+            Choice(replace(library, required=(*library.required, Monomial((state_input(i),)))), choice.priors)
+            for i, (library, choice) in enumerate(zip(libraries[:n], outcome.choices, strict=False))
+        ]
+        return replace(outcome, choices=[*choices, *outcome.choices[n:]])
+
+    def refit(self, pilot: Outcome, libraries: Sequence[Library], effort: Effort) -> Outcome:
+        """Choose terms about the pilot, then take damped steps of Fisher scoring with those terms."""
+        libraries = within_budget(libraries, pilot.choices, _UNKNOWNS)
+        blocks = self.paths.blocks_for(self.lay_out(libraries), effort)
+        step = first = self._step(pilot, libraries, blocks, effort, choose=True)
+        length, last_size = 1.0, np.inf
+        for _ in range(_MOST_PASSES if blocks else 0):  # on all of a large record, one step is enough
+            trial, weights = self._taken(step, length)
+            kept = [replace(c.library, terms=tuple(c.priors)) for c in trial.choices if c.priors]
+            following = self._step(trial, kept, blocks, effort, choose=False)
+            if _is_far_worse(following.sums, step.sums):
+                length /= 2
+            elif step is first:
+                step = following
+            else:
+                step, move = following, self._taken(following, 1.0)[1] - weights
+                size = float(move @ step.scoring.equations.gram @ move)
+                if size < _SETTLED * len(move):
+                    break
+                length, last_size = (min(2 * length, 1.0) if size < last_size else length / 2), size
+            if length < _SHORTEST:
+                break
+        outcome = self._taken(step, length)[0]
+        return replace(outcome, evidence=first.solution.evidence, glitches=step.sums.glitches)
+
+    def _step(
+        self,
+        pilot: Outcome,
+        libraries: Sequence[Library],
+        blocks: int | None,
+        effort: Effort,
+        *,
+        choose: bool,
+    ) -> _Step:
+        layout = self.lay_out(libraries)
+        sums = self.paths.sums(layout, pilot.model, blocks, tempered=effort.tempers)
+        scoring = self.paths.scoring(sums, pilot.model)
+        system = scoring.equations
+        if self.rows.snapshots:
+            system += self.rows.snapshots.equations(layout, pilot.model, effort)
+        return _Step(pilot, sums, scoring, self.solve(pilot, libraries, layout, [system], choose=choose))
+
+    def _taken(self, step: _Step, length: float) -> tuple[Outcome, Array]:
+        """The outcome and the weights after this share of a step."""
+        posterior, score = step.solution.posterior, step.scoring.score
+        factor = posterior.covariance_factor
+        shorter = replace(posterior, mean=posterior.mean - (1 - length) * factor @ (score @ factor))
+        outcome, weights = self.outcome(step.pilot, replace(step.solution, posterior=shorter), final=True)
+        sensors = step.scoring.observation(weights, length)
+        squares = np.mean(self.support[self.domain.states] ** 2, axis=1)
+        outcome = outcome.recording(
+            sensor_noise=np.sqrt(sensors.variances(squares)).tolist(),
+            sensor_variance_error=step.scoring.errors(factor, squares).tolist(),
+            observation=sensors.as_lists(),
+        )
+        return outcome, weights
+
+
+def _is_far_worse(new: Sums, old: Sums) -> bool:
+    """A step may lose some likelihood, since it drops and shrinks terms, but not as an overshoot does."""
+    loss = old.log_likelihood / old.count - new.log_likelihood / max(new.count, 1)
+    return not (loss < _SLACK * (1 + 100 / old.count) and np.isfinite(new.products).all())

@@ -1,0 +1,191 @@
+"""The continuous-discrete Gaussian filter and smoother.
+
+Every step is linearised at once, over the Gaussian forecast of its middle, and a compiled Kalman filter runs
+along the result. That is repeated until the forecasts are those that the steps were linearised over.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+from sdefit.compute.parallel import check_cancelled
+from sdefit.data.domain import Domain
+from sdefit.data.readings import Readings
+from sdefit.model.observation import Observation, gross_errors
+from sdefit.model.roots import root
+
+_MOST_SWEEPS, _TOLERANCE = 12, 2e-3
+_STEP = 0.4  # the longest step, in response times of the drift
+_NUDGE = 1e-4  # of a state's spread: the least distance over which the drift's slope is taken
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    covariance: Array
+
+
+class Linear(NamedTuple):
+    """On each step, `dX = (drift + slope (X − centre)) dt + √diffusion dW`."""
+
+    centre: Array
+    drift: Array
+    slope: Array
+    diffusion: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Filtered:
+    """A filter's pass along `readings`. `recursions.forward` describes the arrays."""
+
+    readings: Readings
+    linear: Linear
+    means: Array
+    covariances: Array
+    flows: Array
+    gains: Array
+    innovations: Array
+
+    def smoothed(self) -> Gaussian:
+        """The state at each node, given all the readings of its path."""
+        from sdefit.model.recursions import backward
+
+        means, covariances = self.means.copy(), self.covariances.copy()
+        gains = np.linalg.solve(covariances[1, 1:], self.flows[0, 1:] @ covariances[2, :-1]).mT
+        backward(np.ascontiguousarray(gains), means, covariances)
+        return Gaussian(means[2], covariances[2])
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """A model as a filter needs it. `drift` and `diffusion` take inputs (D, K) to (K, n) and (K, n, n)."""
+
+    drift: Callable[[Array], Array]
+    diffusion: Callable[[Array], Array]
+    observation: Observation
+    domain: Domain
+
+    @property
+    def scale(self) -> Array:
+        return self.domain.scale[self.domain.states]
+
+    def robust(self, readings: Readings, prior: Gaussian) -> tuple[Filtered, list[float]]:
+        """Filter from `prior`, then again without the readings that prove gross errors; and their times."""
+        filtered = self.plain(readings, prior)
+        _, before, after = filtered.means
+        drifted = np.cumsum(before - np.roll(after, 1, axis=0), axis=0)
+        scales = np.sqrt(diagonals(filtered.covariances[1]) + self.observation.variances(before**2))
+        # Gross errors that the model was fitted to have widened its scales.
+        least = np.maximum(scales / 3, self.observation.resolution)
+        if (gross := gross_errors(readings.values, readings.paths, drifted, scales, least)).any():
+            filtered = self.plain(replace(readings, values=np.where(gross, np.nan, readings.values)), prior)
+        return filtered, readings.times[np.nonzero(gross)[0]].tolist()
+
+    def plain(self, readings: Readings, prior: Gaussian) -> Filtered:
+        states = readings.interpolated(prior.mean)
+        # A state that is barely known may be forecast far off, where the model says nothing useful.
+        reach = np.where(np.isnan(readings.values).all(0), np.inf, 3 * self.scale)
+        low, high = states.min(0) - reach, states.max(0) + reach
+        linear = self._linearised(readings, states, self.observation.additive)
+        for _ in range(_MOST_SWEEPS):
+            check_cancelled()
+            filtered = self._forward(readings, linear, prior)
+            linear = self._linearised(readings, filtered.means[0].clip(low, high), filtered.covariances[0])
+            if _agree(filtered, linear):
+                break
+        return filtered
+
+    def longest_step(self, z: Array) -> float:
+        """A step over which the drift changes little, at most of the inputs `z` (D, P)."""
+        return _STEP / max(float(np.quantile(response_rates(self.drift, z, self.domain), 0.9)), 1e-300)
+
+    def pair(self, readings: Readings, centre: Array, covariance: Array) -> tuple[Array, Array]:
+        """Inputs (D, K) on both sides of `centre`. Over a few nodes, they average a parabola exactly."""
+        return self._pair(readings, centre, self._factor(covariance))
+
+    def _pair(self, readings: Readings, centre: Array, factor: Array) -> tuple[Array, Array]:
+        offset = np.einsum("ijk,kj->ki", factor, np.resize(self._signs, centre.shape))
+        return readings.inputs(centre + offset), readings.inputs(centre - offset)
+
+    @cached_property
+    def _signs(self) -> Array:
+        """Columns of a Hadamard matrix, whose products average to zero."""
+        n = len(self.scale)
+        return 1.0 - 2 * (np.bitwise_count(np.arange(1 << (n - 1).bit_length())[:, None] & np.arange(n)) % 2)
+
+    def _factor(self, covariance: Array) -> Array:
+        """A Cholesky factor (n, n, K) of `covariance` (K, n, n), narrowed to the states' own spread."""
+        matrices = np.moveaxis(covariance.reshape(-1, *covariance.shape[-2:]), 0, 2)
+        shrink = self.scale[:, None] / np.sqrt(
+            np.maximum(np.einsum("iik->ik", matrices), self.scale[:, None] ** 2)
+        )
+        return np.asarray(
+            root(matrices * shrink * shrink[:, None] + np.diag(_NUDGE * self.scale)[..., None] ** 2)
+        )
+
+    def _linearised(self, readings: Readings, centre: Array, covariance: Array) -> Linear:
+        """The means of the coefficients and of the drift's slope over a Gaussian, by central differences."""
+        factor, n = self._factor(covariance), len(self.scale)
+        z = readings.inputs(centre)
+        middle = self.drift(z)
+        drift, slope = middle.copy(), np.empty((n, len(centre), n))
+        for j in range(n - 1, -1, -1):
+            offset = 3**0.5 * factor[:, j].T
+            ahead, behind = (_or(self.drift(readings.inputs(centre + s * offset)), middle) for s in (1, -1))
+            drift += (ahead + behind - 2 * middle) / 6
+            known = (slope[j + 1 :] * factor[j + 1 :, j, :, None]).sum(0)
+            slope[j] = ((ahead - behind) / 12**0.5 - known) / factor[j, j, :, None]
+        diffusion = sum(map(self.diffusion, self._pair(readings, centre, factor)), np.zeros((1, n, n))) / 2
+        if not np.isfinite(diffusion).all():
+            diffusion = _or(diffusion, self.diffusion(z))
+        if not (defined := np.isfinite(drift).all(1) & np.isfinite(diffusion).all((1, 2))).all():
+            raise ValueError(
+                f"the drift or the diffusion is not finite near t = {readings.times[defined.argmin()]:g}, at "
+                f"the state {centre[defined.argmin()].tolist()}; define them wherever the readings may go"
+            )
+        return Linear(*map(np.ascontiguousarray, (centre, drift, slope.transpose(1, 2, 0), diffusion)))
+
+    def _forward(self, readings: Readings, linear: Linear, prior: Gaussian) -> Filtered:
+        from sdefit.model.recursions import forward  # Numba is slow to load, and exact readings do without
+
+        (count, n), sensor = readings.values.shape, self.observation
+        moments = np.empty((3, count, n)), np.empty((3, count, n, n))
+        steps = np.empty((2, count, n, n)), np.zeros((count, n, 2 * n)), np.full((3, count, n), np.nan)
+        noise = sensor.additive, sensor.proportional, sensor.resolution
+        forward(
+            readings.durations, readings.values, (*linear,), noise, (*prior,), self.scale, *moments, *steps
+        )
+        return Filtered(readings, linear, *moments, *steps)
+
+
+def response_rates(drift: Callable[[Array], Array], z: Array, domain: Domain) -> Array:
+    """The largest eigenvalue of the drift's slope, at each of the inputs `z` (D, P) where it has one."""
+    nudges = np.diag(domain.scale / 4)[domain.states, :, None]
+    slopes = np.stack([(drift(z + nudge) - drift(z - nudge)) / (2 * nudge.sum()) for nudge in nudges], axis=2)
+    rates = np.abs(np.linalg.eigvals(slopes[np.isfinite(slopes).all((1, 2))])).max(1)
+    return np.asarray(rates) if len(rates) else np.zeros(1)
+
+
+def _agree(filtered: Filtered, new: Linear) -> bool:
+    """Whether linearising again would change the forecasts by much less than their drift and their error."""
+    old, durations = filtered.linear, filtered.readings.durations[:, None]
+    change = durations * (new.drift - old.drift - np.einsum("kij,kj->ki", old.slope, new.centre - old.centre))
+    errors = diagonals(filtered.covariances[1])
+    if np.mean(change**2 / errors) > _TOLERANCE**2 * min(np.mean((durations * new.drift) ** 2 / errors), 1):
+        return False
+    growth = durations * diagonals(new.diffusion - old.diffusion) / errors
+    return bool(
+        np.mean(growth**2) <= _TOLERANCE**2 * np.mean((durations * diagonals(new.diffusion) / errors) ** 2)
+    )
+
+
+def diagonals(matrices: Array) -> Array:
+    return np.diagonal(matrices, axis1=1, axis2=2)
+
+
+def _or(values: Array, fallback: Array) -> Array:
+    """A handwritten coefficient may be undefined just beside the readings."""
+    return np.where(np.isfinite(values), values, fallback)
