@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import sdefit
+from sdefit.estimators.paths.exact import ExactRows
+from sdefit.estimators.paths.survey import survey
 from sdefit.estimators.rows import Effort
 from sdefit.estimators.settings import Settings
-from sdefit.estimators.sources import joined, rows_from
+from sdefit.estimators.snapshots.rows import WeakRows
+from sdefit.estimators.sources import Rows, joined
 from sdefit.estimators.strong.matching import Matching
 from sdefit.estimators.strong.options import StrongOptions
 from sdefit.estimators.strong.rows import strong_equations
@@ -128,7 +131,11 @@ def test_the_soft_constraint_on_full_matrices_equals_a_semidefinite_program(meth
     if method == "strong":
         equations = strong_equations(layout, matching.points(Bandwidths(0.8, 1.0, 0.1)))
     else:
-        rows = rows_from(paths(), [], method, Settings(), None, "cpu")
+        rows = (
+            Rows(None, WeakRows(paths(), None, "cpu"))
+            if method == "weak"
+            else Rows(ExactRows(survey(paths(), None), "cpu"), None)
+        )
         equations = joined(rows.equations(layout, hard(), Effort.ALL))
     posterior = solve_ridge(equations, unknowns.prior)
     free, ours, exact = (

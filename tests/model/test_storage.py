@@ -68,7 +68,7 @@ def test_a_fresh_process_predicts_the_same_bits_and_loads_no_table_library(saved
 def test_the_header_is_strict_json(saved):
     with np.load(saved) as archive:
         header = json.loads(bytes(archive["header"]), parse_constant=pytest.fail)
-    assert (header["format"], header["version"]) == ("sdefit-model", 1)
+    assert (header["format"], header["version"]) == ("sdefit-model", 2)
 
 
 def test_a_failed_save_keeps_the_old_file(saved):
@@ -91,8 +91,8 @@ def test_missing_and_foreign_files(tmp_path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(saved):
-    rewrite(saved, {"version": 2}, floor=None)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade sdefit"):
+    rewrite(saved, {"version": 3}, floor=None)
+    with pytest.raises(ValueError, match=r"version 3.*upgrade sdefit"):
         sdefit.load(saved)
 
 

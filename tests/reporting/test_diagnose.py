@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import sdefit
 from sdefit.reporting.diagnosis import alarms
 from sdefit.reporting.dynamics import Dynamics
-from sdefit.reporting.pieces import piece, size
+from sdefit.reporting.pieces import size
 from sdefit.reporting.residuals import Residuals
 
 
@@ -90,7 +90,7 @@ def test_coarse_sampling_is_not_taken_for_a_hidden_state(step):
 
 @pytest.mark.parametrize(("stride", "level"), [(3, "good"), (15, "caution")])
 def test_the_sampling_of_snapshots(model, stride, level):
-    run = snapshots(piece(driven([0.2])[0], rows=slice(None, None, stride)))
+    run = snapshots(driven([0.2])[0].piece(rows=slice(None, None, stride)))
     assert sdefit.diagnose(model, run)["sampling"].level == level
 
 
@@ -251,7 +251,7 @@ def test_bad_arguments(model, training):
         (lambda: sdefit.diagnose(follower()), "pass runs"),
         (lambda: sdefit.diagnose(model, refit=True), "training data"),
         (lambda: sdefit.diagnose(model, record(np.zeros((1, 9, 2)), 1.0)), "were expected"),
-        (lambda: sdefit.diagnose(model, piece(training[0], rows=slice(1))), "nothing to forecast"),
+        (lambda: sdefit.diagnose(model, training[0].piece(rows=slice(1))), "nothing to forecast"),
         (lambda: sdefit.hold_out(training, share=0.9), "share"),
     ]:
         with pytest.raises(ValueError, match=words):

@@ -37,12 +37,15 @@ class Libraries:
         self.points = domain.standardise(support).T
         self.inputs = np.flatnonzero(domain.varies).tolist()
         self._waves: list[Wave] = []
+        self._finest = np.full(domain.size, np.inf)  # the largest rate of each input
         self._curves: dict[tuple[int, float], NystromFeatures] = {}
         self._joint: dict[tuple[bytes, int], NystromFeatures] = {}
 
-    def with_waves(self, frequencies: Iterable[float]) -> "Libraries":
-        """The same, with waves of these angular frequencies on offer."""
-        other = copy(self)
+    def for_paths(self, frequencies: Iterable[float], blur: Array) -> "Libraries":
+        """With waves of these angular frequencies, and no kernel that the states' `blur` (n,) would hide."""
+        other, states = copy(self), self.domain.states
+        other._finest = np.full(self.domain.size, np.inf)
+        other._finest[states] = self.domain.scale[states] / (2 * blur + 1e-300)
         other._waves = [Wave(frequency * float(self.domain.scale[TIME])) for frequency in frequencies]
         return other
 
@@ -156,6 +159,7 @@ class Libraries:
         detail = _CURVE_DETAIL
         if wanted:
             detail = next((d for d in _DETAILS if d >= 1.4 * max(wanted)), _DETAILS[-1])
+        detail = min(detail, self._finest[i] * width)
         if (i, detail) not in self._curves:
             # A smooth curve says something about the margins too, so its centres cover them.
             ends = self.domain.box if detail < _CURVE_DETAIL else (self.domain.low, self.domain.high)
@@ -174,7 +178,7 @@ class Libraries:
         for term, prior in choice.priors.items() if choice else ():
             if len(term.inputs) == 1 and rates[i := term.inputs[0]]:
                 rates[i] = max(rates[i], term.least_rate if prior.rates is None else 0.7 * prior.rates[i])
-        return np.minimum(rates, _SHORTEST_FIRST_RATE)
+        return np.minimum(rates, self._finest.clip(max=_SHORTEST_FIRST_RATE))
 
     def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> NystromFeatures:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""
@@ -185,7 +189,7 @@ class Libraries:
             for kept, prior in other.priors.items()
             if has_length_scales(kept) and is_joint(kept) and prior.rates is not None
         ]
-        rates = np.max(alike, axis=0)
+        rates = np.minimum(np.max(alike, axis=0), self._finest)
         if len(inputs) <= _MOST_JOINT_INPUTS:  # an input that was dropped too early gets another chance
             rates[inputs] = np.where(
                 rates[inputs] > 0, rates[inputs], self._first_rates(inputs, choice)[inputs]

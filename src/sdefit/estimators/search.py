@@ -74,7 +74,7 @@ class Search:
         if not self.rows.snapshots or self.rows.count < FEW_INDIVIDUALS:
             outcome = self._with_varying_noise(outcome)
         if paths:
-            libraries = libraries.with_waves(paths.frequencies(outcome.model))
+            libraries = libraries.for_paths(paths.frequencies(outcome.model), paths.blur(outcome.model))
         for effort in (Effort.GLANCE, Effort.SAMPLE):
             outcome = self.rounds.both(outcome, libraries.wide(outcome.choices), effort)
         if paths and paths.time_is_a_proxy(outcome.model):

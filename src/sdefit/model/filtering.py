@@ -7,7 +7,7 @@ along the result. That is repeated until the forecasts are those that the steps 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from sdefit.model.observation import Observation, gross_errors
 from sdefit.model.roots import root
 
 _MOST_SWEEPS, _TOLERANCE = 12, 2e-3
-_STEP = 0.4  # the longest step, in response times of the drift
+_STEP = 0.25  # the longest step, in response times of the drift
 _NUDGE = 1e-4  # of a state's spread: the least distance over which the drift's slope is taken
 
 
@@ -102,13 +102,16 @@ class Filter:
         """A step over which the drift changes little, at most of the inputs `z` (D, P)."""
         return _STEP / max(float(np.quantile(response_rates(self.drift, z, self.domain), 0.9)), 1e-300)
 
-    def pair(self, readings: Readings, centre: Array, covariance: Array) -> tuple[Array, Array]:
-        """Inputs (D, K) on both sides of `centre`. Over a few nodes, they average a parabola exactly."""
-        return self._pair(readings, centre, self._factor(covariance))
+    def sigma_points(self, readings: Readings, centre: Array, covariance: Array) -> list[Array]:
+        """Inputs (D, K) at `centre` and on both sides of it, for `mean_over`.
 
-    def _pair(self, readings: Readings, centre: Array, factor: Array) -> tuple[Array, Array]:
-        offset = np.einsum("ijk,kj->ki", factor, np.resize(self._signs, centre.shape))
-        return readings.inputs(centre + offset), readings.inputs(centre - offset)
+        The sides change from node to node, so that a few nodes together average any cubic exactly.
+        """
+        return self._sigma_points(readings, centre, self._factor(covariance))
+
+    def _sigma_points(self, readings: Readings, centre: Array, factor: Array) -> list[Array]:
+        offset = 3**0.5 * np.einsum("ijk,kj->ki", factor, np.resize(self._signs, centre.shape))
+        return [readings.inputs(states) for states in (centre, centre + offset, centre - offset)]
 
     @cached_property
     def _signs(self) -> Array:
@@ -129,7 +132,7 @@ class Filter:
     def _linearised(self, readings: Readings, centre: Array, covariance: Array) -> Linear:
         """The means of the coefficients and of the drift's slope over a Gaussian, by central differences."""
         factor, n = self._factor(covariance), len(self.scale)
-        z = readings.inputs(centre)
+        z, *sides = self._sigma_points(readings, centre, factor)
         middle = self.drift(z)
         drift, slope = middle.copy(), np.empty((n, len(centre), n))
         for j in range(n - 1, -1, -1):
@@ -138,7 +141,7 @@ class Filter:
             drift += (ahead + behind - 2 * middle) / 6
             known = (slope[j + 1 :] * factor[j + 1 :, j, :, None]).sum(0)
             slope[j] = ((ahead - behind) / 12**0.5 - known) / factor[j, j, :, None]
-        diffusion = sum(map(self.diffusion, self._pair(readings, centre, factor)), np.zeros((1, n, n))) / 2
+        diffusion = mean_over(self.diffusion, [z, *sides])
         if not np.isfinite(diffusion).all():
             diffusion = _or(diffusion, self.diffusion(z))
         if not (defined := np.isfinite(drift).all(1) & np.isfinite(diffusion).all((1, 2))).all():
@@ -159,6 +162,12 @@ class Filter:
             readings.durations, readings.values, (*linear,), noise, (*prior,), self.scale, *moments, *steps
         )
         return Filtered(readings, linear, *moments, *steps)
+
+
+def mean_over(function: Callable[[Any], Any], points: list[Any]) -> Any:
+    """A Gaussian mean by the three-point Gauss-Hermite rule."""
+    centre, ahead, behind = map(function, points)
+    return (4 * centre + ahead + behind) / 6
 
 
 def response_rates(drift: Callable[[Array], Array], z: Array, domain: Domain) -> Array:

@@ -105,14 +105,14 @@ def _runs(moves: Array, values: Array) -> list[slice]:
 def without_glitches(runs: Sequence[Experiment]) -> tuple[list[Experiment], list[float]]:
     """The paths without the gross errors that show with no model at all, and the times of those.
 
-    They leap by many times the spread of all the readings, and would spoil the first model.
+    They leap by several times the width of all the readings, and would spoil the first model.
     """
     values = np.concatenate([run.states.reshape(-1, run.n_states) for run in runs])
     distinct = (np.unique(column[~np.isnan(column)]) for column in values[:: 1 + len(values) // 4000].T)
     spread = np.array(
         [np.ptp(np.quantile(d, [0.1, 0.9], method="nearest")) if d.size else 0 for d in distinct]
     )
-    spread = np.where(spread > 0, spread / 2.56, np.inf)[None]
+    spread = np.where(spread > 0, spread, np.inf)[None]
     lengths = np.concatenate([np.full(len(run.states), len(run.times)) for run in runs])
     gross = gross_errors(values, np.repeat(np.arange(len(lengths)), lengths), 0.0, np.ones(1), spread)
     kept, times = list(runs), []

@@ -116,6 +116,32 @@ def _rounded(innovation: float, variance: float, step: float) -> tuple[float, fl
     return shift / shrinkage, variance / shrinkage, math.log(chance / step)
 
 
+@_inlined
+def _proportional(
+    innovation: float, variance: float, mean: float, prior: float, share: float
+) -> tuple[float, float]:
+    """The update for an error whose variance has the part `share · x²`, where `x` has the variance `prior`.
+
+    The posterior is skewed, so its moments are found on a grid. They are given as the innovation that moves
+    the mean as far, and as a multiple of the Gaussian update's shrinkage of the variance.
+    """
+    steady = max(variance - prior - share * (mean * mean + prior), 1e-6 * variance)
+    centre, width = 0.0, prior
+    for _ in range(2):  # Gaussian updates with the error's variance at the last estimate place the grid
+        gain = prior / (prior + steady + share * ((mean + centre) ** 2 + width))
+        centre, width = gain * innovation, (1 - gain) * prior
+    total = first = second = 0.0
+    for node in range(-6, 7):
+        offset = 0.8 * node * math.sqrt(width)
+        move = centre + offset
+        noise = steady + share * (mean + move) ** 2
+        weight = math.exp(-(move**2 / prior + (innovation - move) ** 2 / noise) / 2) / math.sqrt(noise)
+        total, first, second = total + weight, first + weight * offset, second + weight * offset**2
+    if total > 1e-200:
+        centre, width = centre + first / total, second / total - (first / total) ** 2
+    return centre * variance / prior, (prior - width) * variance / prior**2
+
+
 @_compiled
 def forward(
     durations: Array,
@@ -177,11 +203,14 @@ def forward(
             variance = max(joint[last, last], _ROUNDING * scale[i] ** 2)
             innovation, variance, density = _rounded(readings[k, i] - mean[last], variance, resolution[i])
             innovations[0, k, i], innovations[1, k, i], innovations[2, k, i] = innovation, variance, density
+            shift, shrinkage = innovation, 1.0
+            if proportional[i] > 0 and joint[i, i] > 0:
+                shift, shrinkage = _proportional(innovation, variance, mean[i], joint[i, i], proportional[i])
             for p in range(last):
                 gains[k, i, p] = gain = joint[last, p] / variance
-                mean[p] += gain * innovation
+                mean[p] += gain * shift
                 for q in range(p + 1):
-                    joint[p, q] -= gain * joint[last, q]
+                    joint[p, q] -= shrinkage * gain * joint[last, q]
         for i in range(n):
             means[2, k, i] = mean[i]
             for j in range(i + 1):

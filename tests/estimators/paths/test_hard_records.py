@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from records import fine_paths, ou_parameters, ou_record, relative_error
 
+import sdefit
+from sdefit import Experiment, Sampled
+
 
 def read_with(noise, states, seed=0):
     return states + np.random.default_rng([seed, 7]).normal(0, noise, states.shape)

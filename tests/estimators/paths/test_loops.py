@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+import sdefit
+from sdefit import Experiment, Sampled
+
 LAWS = {
     "proportional": lambda error, rng: 3 * error,
     "saturated": lambda error, rng: np.clip(5 * error, -1.5, 1.5),

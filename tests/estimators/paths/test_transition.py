@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 from records import fine_paths, linear_paths, ou_parameters, ou_record, relative_error
-from sdefit.estimators.paths.steps import Stretch, cut_into_parts
 
 import sdefit
 from sdefit import Experiment, Sampled
-from sdefit.data.steps import Steps
 from sdefit.data.steps import Steps, cut_into_steps
 from sdefit.estimators.paths.parts import grouped
 

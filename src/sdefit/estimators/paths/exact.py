@@ -22,12 +22,15 @@ from sdefit.estimators.paths.survey import Survey
 from sdefit.estimators.paths.targets import Weighting
 from sdefit.estimators.rows import Effort
 from sdefit.model.field import Field
+from sdefit.model.filtering import response_rates
 from sdefit.model.learned import LearnedSDE
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
 
 _NOISE_STEPS = 12_000
+_LONG = 0.8  # the step, in response times, up to which Simpson's rule is good to a percent
 _LOST = 0.05  # the share of the record that these rows may fail to represent
+_STRAY_ROWS = 0.001  # the share of rows that may lack a reading, and then count as missing
 _UNIT_GAIN = 0.01  # how far below one a gain may be expected, and still count as one
 
 
@@ -84,10 +87,11 @@ class ExactRows(PathRows):
         noisy = _expected_share(shares, errors + 1e-300) > _UNIT_GAIN
         if noisy.any() and not known_exact:
             return "the readings may be noisy"
-        steps, drift = self.sample[:GLANCE_STEPS], model.drift_field
-        worth = steps.durations / (1 + drift.mean_rate * steps.durations)  # what a step says of the drift
-        lost = 1 - worth @ Residuals(steps, drift, self.gap).weight / worth.sum()
-        return "many steps are long beside the dynamics" if lost > _LOST else None
+        steps, drift = self.sample[:GLANCE_STEPS].durations, model.as_filter(model.domain).drift
+        rate = np.median(response_rates(drift, model.support[:, -200:], model.domain))
+        worth = steps / (1 + rate * steps)  # what a step says of the drift
+        long = (rate * steps > _LONG) | (steps > self.gap)
+        return "many steps are long" if worth @ long > _LOST * worth.sum() else None
 
     def _measure_noise(self, drift: Field) -> tuple[Array, Array]:
         """Each state's mean diffusion, with the drift's misfit, and its variance inflation."""
@@ -99,7 +103,7 @@ class ExactRows(PathRows):
 
 def why_not_exact(survey: Survey) -> str | None:
     """Why the filter is needed, as far as the times of the readings tell."""
-    if not survey.is_complete:
+    if survey.incomplete > _STRAY_ROWS * survey.count:
         return "some rows have only some of the readings"
     readings = Readings.join([Readings.of(piece) for piece in survey.excerpt[:8]])
     unread = np.isnan(readings.values[:-1, 0])

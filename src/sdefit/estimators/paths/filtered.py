@@ -11,7 +11,7 @@ from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
 from sdefit.data.steps import Steps
 from sdefit.estimators.paths.parts import grouped, rows_in
-from sdefit.estimators.paths.rows import GLANCE_STEPS, SAMPLE_WORK, PathRows
+from sdefit.estimators.paths.rows import GLANCE_STEPS, SAMPLE_WORK, PathRows, variance_inflation
 from sdefit.estimators.paths.sensitivities import (
     Sensitivities,
     Sums,
@@ -22,6 +22,7 @@ from sdefit.estimators.paths.sensitivities import (
 from sdefit.estimators.paths.sensors import Scoring
 from sdefit.estimators.paths.survey import Survey
 from sdefit.estimators.rows import Effort
+from sdefit.model.filtering import diagonals
 from sdefit.model.learned import LearnedSDE
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
@@ -47,7 +48,7 @@ class FilteredRows(PathRows):
         super().__init__(survey, steps[np.random.default_rng(0).permutation(len(steps))], steps, device)
 
     def equations(self, layout: Layout, pilot: LearnedSDE, effort: Effort) -> list[NormalEquations]:
-        sums = self.sums(layout, pilot, self.blocks_for(layout, effort), tempered=effort.tempers)
+        sums = self.sums(layout, pilot, self.blocks_for(layout, effort), self.row_noise(pilot, effort))
         return [self.scoring(sums, pilot).equations]
 
     def blocks_for(self, layout: Layout, effort: Effort) -> int | None:
@@ -59,11 +60,20 @@ class FilteredRows(PathRows):
         rows = SAMPLE_WORK // (len(self.names.state) ** 3 * sum(widest) ** 2)
         return 1 + int(np.sum(self._rows[1:] <= (min(rows, GLANCE_STEPS) if effort.is_glance else rows)))
 
-    def sums(self, layout: Layout, pilot: LearnedSDE, blocks: int | None, *, tempered: bool) -> Sums:
-        job = Sensitivities(layout, pilot, self._longest_step(pilot), tempered, self.device)
+    def sums(self, layout: Layout, pilot: LearnedSDE, blocks: int | None, row_noise: Array) -> Sums:
+        job = Sensitivities(layout, pilot, self._longest_step(pilot), row_noise, self.device)
         if blocks is None:
             return reduce(add, self.survey.over_all(job.of_paths))
         return reduce(add, map_blocks(job, [self._readings(k, job.longest_step) for k in range(blocks)]))
+
+    def row_noise(self, pilot: LearnedSDE, effort: Effort) -> Array:
+        """Rows count for less where the innovations are correlated, or have longer tails than a Gaussian."""
+        innovations = self.innovations(pilot)[1]
+        squares, count = np.nan_to_num(innovations) ** 2, np.isfinite(innovations).sum(1)
+        kurtosis = count * (squares**2).sum(1) / (squares.sum(1) ** 2 + 1e-300)
+        return np.array(
+            [variance_inflation(innovations) ** effort.tempers, np.maximum((kurtosis - 1) / 2, 1)]
+        )
 
     def scoring(self, sums: Sums, pilot: LearnedSDE) -> Scoring:
         return Scoring(sums.products, sums.count, pilot.observation, self.sensor_noise is not None)
@@ -76,6 +86,10 @@ class FilteredRows(PathRows):
         longest, blocks = self._longest_step(model), 1 + np.sum(self._rows[1:] <= 2 * GLANCE_STEPS)
         z, innovations = zip(*map_blocks(of_block, range(blocks)), strict=True)
         return np.hstack(z), np.hstack(innovations)
+
+    def blur(self, model: LearnedSDE) -> Array:
+        filtered, _ = filter_with(model, self._readings(0, self._longest_step(model)))
+        return np.sqrt(np.median(diagonals(filtered.covariances[0]), axis=0))
 
     def _longest_step(self, model: LearnedSDE) -> float:
         """A power of two of typical steps, so that most rounds share their nodes."""

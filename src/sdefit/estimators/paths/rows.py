@@ -67,6 +67,10 @@ class PathRows(ABC):
         affine[TIME] = 1
         return find_frequencies(z[TIME], np.nan_to_num(innovations), affine, self.typical_step)
 
+    def blur(self, model: LearnedSDE) -> Array:
+        """How far (n,) the filter's estimate of each state is typically off."""
+        return np.zeros(len(self.names.state))
+
     def has_memory(self, model: LearnedSDE) -> bool:
         """Whether the innovations add up along the paths, as with a missing term or a hidden state."""
         return bool(variance_inflation(self.innovations(model)[1]).max() >= _MEMORY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from sdefit.terms.polynomials import Monomial
 _UNKNOWNS = 1000  # in one round; the work on a reading grows with their square
 _MOST_PASSES, _SHORTEST = 20, 0.1
 _SETTLED = 0.03  # the mean square of a step, in standard errors
-_SLACK = 0.05  # the log likelihood that a step may lose on each reading
+_SLACK, _FIRST_LOSS, _LATER_LOSS = 5.0, 0.05, 0.001  # log likelihood: in all, and on each reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class FilteredRounds(Rounds):
             observation=(sensors if known is None else Observation.independent(known)).as_lists()
         )
         drift = [replace(library, required=library.terms) for library in libraries[:n]]
-        outcome = self.refit(start, [*drift, *libraries[n:]], Effort.GLANCE)
+        outcome = self.refit(start, [*drift, *libraries[n:]], Effort.FIRST_GLANCE)
         # Rows hold the gain fixed, and so understate the evidence for a state's pull on itself. It stays.
         choices = [
             Choice(replace(library, required=(*library.required, Monomial((state_input(i),)))), choice.priors)
@@ -72,18 +73,22 @@ class FilteredRounds(Rounds):
         """Choose terms about the pilot, then take damped steps of Fisher scoring with those terms."""
         libraries = within_budget(libraries, pilot.choices, _UNKNOWNS)
         blocks = self.paths.blocks_for(self.lay_out(libraries), effort)
-        step = first = self._step(pilot, libraries, blocks, effort, choose=True)
-        length, last_size = 1.0, np.inf
+        from_pilot = partial(self._step, blocks, self.paths.row_noise(pilot.model, effort), effort)
+        step = first = from_pilot(pilot, libraries, choose=True)
+        length, last_size, best = 1.0, np.inf, first.sums.mean_log_likelihood
         for _ in range(_MOST_PASSES if blocks else 0):  # on all of a large record, one step is enough
             trial, weights = self._taken(step, length)
             kept = [replace(c.library, terms=tuple(c.priors)) for c in trial.choices if c.priors]
-            following = self._step(trial, kept, blocks, effort, choose=False)
-            if _is_far_worse(following.sums, step.sums):
+            following = from_pilot(trial, kept, choose=False)
+            # Dropping and shrinking terms loses likelihood. Later steps lose only by not being exact.
+            slack = _SLACK + (_FIRST_LOSS if step is first else _LATER_LOSS) * first.sums.count
+            if not following.sums.mean_log_likelihood > best - slack / first.sums.count:
                 length /= 2
             elif step is first:
-                step = following
+                step, best = following, following.sums.mean_log_likelihood
             else:
                 step, move = following, self._taken(following, 1.0)[1] - weights
+                best = max(best, step.sums.mean_log_likelihood)
                 size = float(move @ step.scoring.equations.gram @ move)
                 if size < _SETTLED * len(move):
                     break
@@ -95,15 +100,16 @@ class FilteredRounds(Rounds):
 
     def _step(
         self,
+        blocks: int | None,
+        row_noise: Array,
+        effort: Effort,
         pilot: Outcome,
         libraries: Sequence[Library],
-        blocks: int | None,
-        effort: Effort,
         *,
         choose: bool,
     ) -> _Step:
         layout = self.lay_out(libraries)
-        sums = self.paths.sums(layout, pilot.model, blocks, tempered=effort.tempers)
+        sums = self.paths.sums(layout, pilot.model, blocks, row_noise)
         scoring = self.paths.scoring(sums, pilot.model)
         system = scoring.equations
         if self.rows.snapshots:
@@ -124,9 +130,3 @@ class FilteredRounds(Rounds):
             observation=sensors.as_lists(),
         )
         return outcome, weights
-
-
-def _is_far_worse(new: Sums, old: Sums) -> bool:
-    """A step may lose some likelihood, since it drops and shrinks terms, but not as an overshoot does."""
-    loss = old.log_likelihood / old.count - new.log_likelihood / max(new.count, 1)
-    return not (loss < _SLACK * (1 + 100 / old.count) and np.isfinite(new.products).all())

@@ -16,9 +16,9 @@ from sdefit.compute.parallel import block_slices, check_cancelled
 from sdefit.data.experiment import Experiment
 from sdefit.data.readings import Readings
 from sdefit.estimators.paths.parts import grouped
-from sdefit.estimators.paths.rows import GLANCE_STEPS, LEAST_NOISE, variance_inflation
+from sdefit.estimators.paths.rows import GLANCE_STEPS, LEAST_NOISE
 from sdefit.estimators.paths.sensors import sensor_entries
-from sdefit.model.filtering import Filtered, Gaussian, diagonals
+from sdefit.model.filtering import Filtered, Gaussian, diagonals, mean_over
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.recursions import DIFFUSION, DRIFT, SENSOR, tangent
 from sdefit.model.roots import diagonal_of
@@ -37,6 +37,12 @@ class Sums:
     log_likelihood: float
     count: int
     glitches: list[float]
+
+    @property
+    def mean_log_likelihood(self) -> float:
+        return (
+            self.log_likelihood / self.count if self.count and np.isfinite(self.products).all() else -np.inf
+        )
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*map(add, vars(self).values(), vars(other).values()))
@@ -73,12 +79,15 @@ def standardised_innovations(filtered: Filtered) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Sensitivities:
-    """Everything that a worker needs to turn readings into `Sums`. The drift's outputs must come first."""
+    """Everything that a worker needs to turn readings into `Sums`. The drift's outputs come first.
+
+    `row_noise` (2, n) holds the variances of each sensor's two kinds of row, as multiples of the model's.
+    """
 
     layout: Layout
     pilot: LearnedSDE
     longest_step: float
-    tempered: bool
+    row_noise: Array
     device: Device
 
     def of_paths(self, runs: Sequence[Experiment]) -> Sums:
@@ -95,21 +104,17 @@ class Sensitivities:
             return Sums(products, 0.0, 0, [])
         filtered, glitches = filter_with(self.pilot, readings)
         errors, (innovations, variances, densities) = standardised_innovations(filtered), filtered.innovations
-        used, squares = ~np.isnan(errors), np.nan_to_num(errors) ** 2
-        # Rows count for less where the innovations are correlated, or have longer tails than a Gaussian.
-        kurtosis = used.sum(1) * (squares**2).sum(1) / (squares.sum(1) ** 2 + 1e-300)
-        on_mean = np.where(
-            used, 1 / np.sqrt(variances.T * variance_inflation(errors)[:, None] ** self.tempered), 0
-        )
-        on_variance = np.where(used, 1 / variances.T / np.sqrt(np.maximum(kurtosis - 1, 2))[:, None], 0)
+        used, (inflation, scatter) = ~np.isnan(errors), self.row_noise[:, :, None]
+        on_mean = np.where(used, 1 / np.sqrt(variances.T * inflation), 0)
+        on_variance = np.where(used, 1 / (variances.T * np.sqrt(2 * scatter)), 0)
         targets = np.nan_to_num(innovations.T), np.nan_to_num(innovations.T**2 - variances.T)
-        pair = self._instruments(filtered)
+        points = self._instruments(filtered)
         d_mean, d_joint = np.zeros((2 * n, size)), np.zeros((2 * n, 2 * n, size - fixed))
         for block in block_slices(len(readings), size):
             check_cancelled()
             rows = [np.empty((n, block.stop - block.start, count + 1)) for count in (size, size - fixed)]
             steps = readings.durations[block], (*filtered.flows[:, block],), filtered.gains[block]
-            features = self._features(filtered, pair, block)
+            features = self._features(filtered, points, block)
             tangent(
                 *steps,
                 (innovations[block], variances[block]),
@@ -131,23 +136,23 @@ class Sensitivities:
                 products[first:, first:] += to_numpy(design.T @ design)
         return Sums(products, float(densities.T[used].sum()), int(used.sum()), glitches)
 
-    def _instruments(self, filtered: Filtered) -> tuple[Array, Array]:
-        """Two points that stand for the forecast of each step's middle, which knows nothing of its noise."""
+    def _instruments(self, filtered: Filtered) -> list[Array]:
+        """Points that stand for the forecast of each step's middle, which knows nothing of its noise."""
         readings = replace(filtered.readings, controls=_foreseen_controls(filtered))
-        return self.pilot.as_filter(self.pilot.domain).pair(
+        return self.pilot.as_filter(self.pilot.domain).sigma_points(
             readings, filtered.means[0], filtered.covariances[0]
         )
 
-    def _features(self, filtered: Filtered, pair: tuple[Array, Array], block: slice) -> Array:
+    def _features(self, filtered: Filtered, points: list[Array], block: slice) -> Array:
         """(nodes, F): the outputs' features, then one, the states' squares, and the pilot's coefficients."""
         layout, xp = self.layout, device_namespace(self.device)
-        ahead, behind = (z[:, block] for z in pair)
+        inputs = [z[:, block] for z in points]
         values = {
-            features: to_numpy(features.values(xp.asarray(ahead)) + features.values(xp.asarray(behind))) / 2
+            features: to_numpy(mean_over(features.values, [xp.asarray(z) for z in inputs]))
             for features in {layout.drift_features, layout.diffusion_features}
         }
         squares = filtered.means[1, block] ** 2 + diagonals(filtered.covariances[1, block])
-        drift = (self.pilot.drift_field(ahead) + self.pilot.drift_field(behind)) / 2
+        drift = mean_over(self.pilot.drift_field, inputs)
         own = [values[layout.features_of(output)][output.columns] for output in layout.outputs]
         diffusion = filtered.linear.diffusion[block].reshape(len(squares), -1)
         return np.vstack([*own, np.ones(len(squares)), squares.T, drift, diffusion.T]).T.copy()

@@ -32,7 +32,7 @@ class Survey:
     sample : random steps between complete readings
     excerpt : random pieces of the paths
     count : all the steps from one row with a reading to the next
-    is_complete : whether every row has all its readings or none
+    incomplete : the rows that have only some of the readings
     is_whole : whether the excerpt is all the data
     slowest : the usual step of the experiment that was read least often
     glitches : the times of the readings that were left out
@@ -43,7 +43,7 @@ class Survey:
     sample: Steps
     excerpt: list[Experiment]
     count: int
-    is_complete: bool
+    incomplete: int
     is_whole: bool
     slowest: float
     glitches: list[float]
@@ -88,10 +88,10 @@ def _survey_part(task: tuple[Part, int, float]) -> list[Survey]:
     turn = rng.random()  # pieces are taken at regular intervals, so that no experiment is missed by chance
     for run in runs:
         steps, count = cut_into_steps(run, lambda count: np.flatnonzero(rng.random(count) < share))
-        missing, is_complete, pieces = np.isnan(run.states), True, []
+        missing, incomplete, pieces = np.isnan(run.states), 0, []
         if missing.any():
             read = np.asarray(~missing.all(2))
-            count, is_complete = int(read.sum() - read.any(1).sum()), not missing[read].any()
+            count, incomplete = int(read.sum() - read.any(1).sum()), int(missing[read].any(1).sum())
         for window in windows(run, _PIECE_ROWS):
             turn += min(share / 2, 1)
             if turn >= 1:
@@ -99,7 +99,7 @@ def _survey_part(task: tuple[Part, int, float]) -> list[Survey]:
                 pieces.append(replace(piece, observations=piece.states.copy()))
         usual = float(np.quantile(np.diff(run.times), 0.8)) if len(run.times) > _FEWEST_STEPS else 0.0
         labels = {run.label} if isinstance(part, Shard) else set()
-        surveys.append(Survey(run.names, steps, pieces, count, is_complete, share >= 2, usual, [], labels))
+        surveys.append(Survey(run.names, steps, pieces, count, incomplete, share >= 2, usual, [], labels))
     glitches = [t for _, times in groups for t in times]
     return [replace(_merged(surveys), glitches=glitches)] if surveys else []
 
@@ -112,7 +112,7 @@ def _merged(surveys: list[Survey]) -> Survey:
         Steps.join([s.sample for s in surveys]),
         [piece for s in surveys for piece in s.excerpt],
         sum(s.count for s in surveys),
-        all(s.is_complete for s in surveys),
+        sum(s.incomplete for s in surveys),
         all(s.is_whole for s in surveys),
         max(s.slowest for s in surveys),
         [t for s in surveys for t in s.glitches],

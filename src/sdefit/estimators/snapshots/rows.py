@@ -27,8 +27,8 @@ from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
 
 _LONGEST_WINDOW = 34  # intervals
-_POINTS = {Effort.GLANCE: 250_000, Effort.SAMPLE: 700_000, Effort.ALL: np.inf}
-_ROWS = {Effort.GLANCE: 10_000, Effort.SAMPLE: 25_000, Effort.ALL: np.inf}
+_POINTS = {Effort.FIRST_GLANCE: 250_000, Effort.GLANCE: 250_000, Effort.SAMPLE: 700_000, Effort.ALL: np.inf}
+_ROWS = {Effort.FIRST_GLANCE: 10_000, Effort.GLANCE: 10_000, Effort.SAMPLE: 25_000, Effort.ALL: np.inf}
 _FEWEST_WINDOWS = 8
 _NOISE_BYTES = 50_000_000
 _INPUT_SAMPLE = 40_000
@@ -98,7 +98,7 @@ class WeakRows:
         noise = RowNoise.of_sampling(diffusion)
         if not self._sampling_only:
             residuals = list(map_blocks(partial(_residuals, pilot, jacobian, self._device), some))
-            noise = RowNoise.estimate(some, residuals, diffusion, rough=effort is Effort.GLANCE)
+            noise = RowNoise.estimate(some, residuals, diffusion, rough=effort.is_glance)
         executor = self._executor if effort is Effort.ALL else None
         job = partial(_equations, layout, noise, jacobian, self._device)
         return reduce(add, map_blocks(job, self._within(effort), executor))
