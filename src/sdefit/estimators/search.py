@@ -68,7 +68,7 @@ class Search:
     def _choose_inputs(self, outcome: Outcome) -> tuple[Outcome, Libraries]:
         """Also gives the libraries for the later rounds, which know what time may do."""
         libraries, paths = self.libraries, self.rows.paths
-        if not self.rows.snapshots and self.rows.count < FEW_STEPS:
+        if not self.rows.snapshots and (self.rows.count < FEW_STEPS or self.rows.couples_outputs):
             # In a short record a linear pilot's misfit passes for noise, and drowns the terms that it lacks.
             outcome = self.rounds.both(outcome, libraries.polynomial(outcome.choices), Effort.FIRST_GLANCE)
         if not self.rows.snapshots or self.rows.count < FEW_INDIVIDUALS:

@@ -17,13 +17,14 @@ from sdefit.data.readings import Readings
 from sdefit.data.steps import Steps, cut_into_steps
 from sdefit.estimators.paths.accumulate import Accumulator
 from sdefit.estimators.paths.residuals import Residuals
-from sdefit.estimators.paths.rows import GLANCE_STEPS, SAMPLE_WORK, PathRows, variance_inflation
+from sdefit.estimators.paths.rows import GLANCE_STEPS, LEAST_NOISE, SAMPLE_WORK, PathRows, variance_inflation
 from sdefit.estimators.paths.survey import Survey
 from sdefit.estimators.paths.targets import Weighting
 from sdefit.estimators.rows import Effort
 from sdefit.model.field import Field
 from sdefit.model.filtering import response_rates
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import diagonal_of
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
 
@@ -55,13 +56,22 @@ class ExactRows(PathRows):
         blocks = slices(len(steps), max(-(-len(steps) // 4), GLANCE_STEPS // 4))
         return job.equations(reduce(add, map_blocks(job, (steps[block] for block in blocks))))
 
-    def innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
-        residuals = Residuals(self.in_order, model.drift_field, self.gap)
-        return residuals.expected_middle, residuals.standardised
+    def _innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
+        def of_block(block: slice) -> tuple[Array, Array]:
+            residuals = Residuals(self.in_order[block], model.drift_field, self.gap)
+            noise = diagonal_of(model.diffusion_at(residuals.expected_middle)) / mean + LEAST_NOISE
+            return residuals.expected_middle, residuals.standardised(diffusion * noise)
+
+        mean = diagonal_of(model.diffusion_at(model.support)).mean(1, keepdims=True) + 1e-300
+        diffusion = self._noise(model.drift_field)[0][:, None]
+        z, innovations = zip(*map_blocks(of_block, slices(len(self.in_order), _NOISE_STEPS)), strict=True)
+        return np.hstack(z), np.hstack(innovations)
 
     def frequencies(self, model: LearnedSDE) -> list[float]:
         residuals = Residuals(self.sample[: 2 * GLANCE_STEPS], model.drift_field, self.gap)
-        return self._frequencies(model, residuals.expected_middle, residuals.standardised)
+        return self._frequencies(
+            model, residuals.expected_middle, residuals.standardised(residuals.diffusion[:, None])
+        )
 
     def sensor_variances(self, model: LearnedSDE) -> tuple[Array, Array, Array]:
         """Each sensor's variance and its standard error, as shares of a step's; and a step's variance.
@@ -81,10 +91,13 @@ class ExactRows(PathRows):
         errors = np.linalg.norm((now + shares[:, None] * before) * before, axis=1) / squares
         return shares, errors, self._noise(model.drift_field)[0] * self.typical_step
 
-    def why_not(self, model: LearnedSDE, *, known_exact: bool) -> str | None:
-        """Why the filter is needed after all, given a `model` from these rows."""
+    def why_not(self, model: LearnedSDE, *, known_exact: bool, is_final: bool) -> str | None:
+        """Why the filter is needed after all, given a `model` from these rows.
+
+        The misfit of a model that is not final can pass for a little sensor noise.
+        """
         shares, errors, _ = self.sensor_variances(model)
-        noisy = _expected_share(shares, errors + 1e-300) > _UNIT_GAIN
+        noisy = _expected_share(shares, errors + 1e-300) > (_UNIT_GAIN if is_final else _UNIT_GAIN**0.5)
         if noisy.any() and not known_exact:
             return "the readings may be noisy"
         steps, drift = self.sample[:GLANCE_STEPS].durations, model.as_filter(model.domain).drift
@@ -98,7 +111,7 @@ class ExactRows(PathRows):
         at_random, in_order = (
             Residuals(s[:_NOISE_STEPS], drift, self.gap) for s in (self.sample, self.in_order)
         )
-        return at_random.diffusion, variance_inflation(in_order.standardised)
+        return at_random.diffusion, variance_inflation(in_order.standardised(1.0))
 
 
 def why_not_exact(survey: Survey) -> str | None:

@@ -58,7 +58,8 @@ class FilteredRows(PathRows):
         # Rival forms of the diffusion must get the same rows, so the count of their outputs is left aside.
         widest = (max(len(o.columns) for o in layout.outputs if o.is_drift == kind) for kind in (True, False))
         rows = SAMPLE_WORK // (len(self.names.state) ** 3 * sum(widest) ** 2)
-        return 1 + int(np.sum(self._rows[1:] <= (min(rows, GLANCE_STEPS) if effort.is_glance else rows)))
+        affordable = np.sum(self._rows <= (min(rows, GLANCE_STEPS) if effort.is_glance else rows))
+        return min(max(int(affordable), 2), len(self._groups))
 
     def sums(self, layout: Layout, pilot: LearnedSDE, blocks: int | None, row_noise: Array) -> Sums:
         job = Sensitivities(layout, pilot, self._longest_step(pilot), row_noise, self.device)
@@ -78,12 +79,12 @@ class FilteredRows(PathRows):
     def scoring(self, sums: Sums, pilot: LearnedSDE) -> Scoring:
         return Scoring(sums.products, sums.count, pilot.observation, self.sensor_noise is not None)
 
-    def innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
+    def _innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
         def of_block(k: int) -> tuple[Array, Array]:
             filtered, _ = filter_with(model, self._readings(k, longest))
             return filtered.readings.inputs(filtered.means[0]), standardised_innovations(filtered)
 
-        longest, blocks = self._longest_step(model), 1 + np.sum(self._rows[1:] <= 2 * GLANCE_STEPS)
+        longest, blocks = self._longest_step(model), 1 + np.sum(self._rows[1:] <= GLANCE_STEPS)
         z, innovations = zip(*map_blocks(of_block, range(blocks)), strict=True)
         return np.hstack(z), np.hstack(innovations)
 

@@ -1,6 +1,7 @@
 """The fit to tracked paths: one likelihood, whose filter is left out where its gain is one."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -30,10 +31,10 @@ def fit_paths(
         rows = ExactRows(survey, device)
         search = Search(Rounds(Rows(rows, snapshots), settings))
         history = [search.linear().noting("likelihood", "unit gain, since the readings are exact")]
-        # A poor drift can hide a sensor's noise, so the last model is asked again.
-        if not (reason := rows.why_not(history[-1].model, known_exact=known is not None)):
+        why_not = partial(rows.why_not, known_exact=known is not None)
+        if not (reason := why_not(history[-1].model, is_final=False)):
             history = search.from_linear(history[0])
-            reason = rows.why_not(history[-1].model, known_exact=known is not None)
+            reason = why_not(history[-1].model, is_final=True)
         if not reason:
             return search, [*history[:-1], _with_exact_sensors(history[-1], rows, known=known is not None)]
     # These load Numba, which exact readings do without.

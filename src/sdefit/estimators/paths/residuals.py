@@ -68,9 +68,8 @@ class Residuals:
         least = 1e-20 * domain.scale[domain.states] ** 2 / domain.scale[TIME]
         return np.asarray(squares / (self.steps.durations @ self.weight) + least)
 
-    @property
-    def standardised(self) -> Array:
-        return np.asarray(self.values * np.sqrt(self.weight / self.steps.durations / self.diffusion[:, None]))
+    def standardised(self, diffusion: Array | float) -> Array:
+        return np.asarray(self.values * np.sqrt(self.weight / self.steps.durations / diffusion))
 
     @cached_property
     def _moves(self) -> Any:

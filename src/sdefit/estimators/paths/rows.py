@@ -1,6 +1,7 @@
 """What the rows of exact readings and those of filtered ones share."""
 
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class PathRows(ABC):
     def __init__(self, survey: Survey, sample: Steps, in_order: Steps, device: Device) -> None:
         self.survey, self.sample, self.in_order, self.device = survey, sample, in_order, device
         self.names, self.count = survey.names, survey.count
+        self.innovations = lru_cache(1)(self._innovations)  # several questions are asked of one model
         glance = sample[:GLANCE_STEPS]
         self.typical_step, long = np.quantile(glance.durations, [0.5, 0.8]).tolist()
         self.gap = 4 * max(long, survey.slowest)  # a longer step is rather a gap in the record
@@ -44,7 +46,7 @@ class PathRows(ABC):
         """One system for all outputs if they are coupled, else one for each."""
 
     @abstractmethod
-    def innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
+    def _innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
         """Inputs (D, P) along some paths, and there each state's standardised innovation (n, P) or NaN."""
 
     @property

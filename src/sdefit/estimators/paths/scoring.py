@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -73,28 +72,28 @@ class FilteredRounds(Rounds):
         """Choose terms about the pilot, then take damped steps of Fisher scoring with those terms."""
         libraries = within_budget(libraries, pilot.choices, _UNKNOWNS)
         blocks = self.paths.blocks_for(self.lay_out(libraries), effort)
-        from_pilot = partial(self._step, blocks, self.paths.row_noise(pilot.model, effort), effort)
-        step = first = from_pilot(pilot, libraries, choose=True)
-        length, last_size, best = 1.0, np.inf, first.sums.mean_log_likelihood
+        noise = self.paths.row_noise(pilot.model, effort)
+        step = first = self._step(blocks, noise, effort, pilot, libraries, choose=True)
+        # Dropping and shrinking terms loses likelihood. Later steps lose it only by not being exact.
+        slack, length, last_size = _SLACK / first.sums.count, 1.0, np.inf
+        least = first.sums.mean_log_likelihood - slack - _FIRST_LOSS
         for _ in range(_MOST_PASSES if blocks else 0):  # on all of a large record, one step is enough
             trial, weights = self._taken(step, length)
             kept = [replace(c.library, terms=tuple(c.priors)) for c in trial.choices if c.priors]
-            following = from_pilot(trial, kept, choose=False)
-            # Dropping and shrinking terms loses likelihood. Later steps lose only by not being exact.
-            slack = _SLACK + (_FIRST_LOSS if step is first else _LATER_LOSS) * first.sums.count
-            if not following.sums.mean_log_likelihood > best - slack / first.sums.count:
+            following = self._step(blocks, noise, effort, trial, kept, choose=False)
+            if following.sums.mean_log_likelihood <= least:
                 length /= 2
-            elif step is first:
-                step, best = following, following.sums.mean_log_likelihood
             else:
-                step, move = following, self._taken(following, 1.0)[1] - weights
-                best = max(best, step.sums.mean_log_likelihood)
-                size = float(move @ step.scoring.equations.gram @ move)
+                least = max(least, following.sums.mean_log_likelihood - slack - _LATER_LOSS)
+                move = self._taken(following, 1.0)[1] - (
+                    weights[_is_kept(trial)] if step is first else weights
+                )
+                step, size = following, float(move @ following.scoring.equations.gram @ move)
                 if size < _SETTLED * len(move):
                     break
-                length, last_size = (min(2 * length, 1.0) if size < last_size else length / 2), size
+                length, last_size = (min(2 * length, 1.0) if size <= last_size else length / 2), size
             if length < _SHORTEST:
-                break
+                return replace(step.pilot, glitches=step.sums.glitches)
         outcome = self._taken(step, length)[0]
         return replace(outcome, evidence=first.solution.evidence, glitches=step.sums.glitches)
 
@@ -130,3 +129,10 @@ class FilteredRounds(Rounds):
             observation=sensors.as_lists(),
         )
         return outcome, weights
+
+
+def _is_kept(outcome: Outcome) -> Array:
+    """Which of its libraries' unknowns belong to the terms that were chosen."""
+    return np.concatenate(
+        [np.full(term.size, term in c.priors) for c in outcome.choices for term in c.library.terms]
+    )

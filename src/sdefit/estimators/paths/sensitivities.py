@@ -16,13 +16,15 @@ from sdefit.compute.parallel import block_slices, check_cancelled
 from sdefit.data.experiment import Experiment
 from sdefit.data.readings import Readings
 from sdefit.estimators.paths.parts import grouped
-from sdefit.estimators.paths.rows import GLANCE_STEPS, LEAST_NOISE
+from sdefit.estimators.paths.rows import LEAST_NOISE
 from sdefit.estimators.paths.sensors import sensor_entries
 from sdefit.model.filtering import Filtered, Gaussian, diagonals, mean_over
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.recursions import DIFFUSION, DRIFT, SENSOR, tangent
 from sdefit.model.roots import diagonal_of
 from sdefit.regression.layout import Layout
+
+_BLOCK_ROWS = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +187,7 @@ class Sensitivities:
 
 def block_rows(n_states: int) -> int:
     """How many rows to filter at once, so that memory does not grow much with the states."""
-    return max(GLANCE_STEPS // (1 + n_states**2 // 8), GLANCE_STEPS // 16)
+    return max(_BLOCK_ROWS // (1 + n_states**2 // 8), _BLOCK_ROWS // 8)
 
 
 def _foreseen_controls(filtered: Filtered) -> Array:
