@@ -178,7 +178,7 @@ class Libraries:
         for term, prior in choice.priors.items() if choice else ():
             if len(term.inputs) == 1 and rates[i := term.inputs[0]]:
                 rates[i] = max(rates[i], term.least_rate if prior.rates is None else 0.7 * prior.rates[i])
-        return np.minimum(rates, self._finest.clip(max=_SHORTEST_FIRST_RATE))
+        return rates.clip(max=self._finest.clip(max=_SHORTEST_FIRST_RATE))
 
     def _finer_joint(self, choice: Choice, choices: Sequence[Choice], inputs: list[int]) -> NystromFeatures:
         """Room for shorter scales than those found, shared by like outputs with the same inputs."""

@@ -117,7 +117,8 @@ class Filter:
     def _signs(self) -> Array:
         """Columns of a Hadamard matrix, whose products average to zero."""
         n = len(self.scale)
-        return 1.0 - 2 * (np.bitwise_count(np.arange(1 << (n - 1).bit_length())[:, None] & np.arange(n)) % 2)
+        shared_bits = np.bitwise_count(np.arange(1 << (n - 1).bit_length())[:, None] & np.arange(n))
+        return np.where(shared_bits % 2, -1.0, 1.0)
 
     def _factor(self, covariance: Array) -> Array:
         """A Cholesky factor (n, n, K) of `covariance` (K, n, n), narrowed to the states' own spread."""

@@ -26,7 +26,8 @@ def _compiled(function: Function) -> Function:
 
 def _inlined(function: Function) -> Function:
     # Without reference counts, which would take most of the time; the arrays belong to the caller.
-    return cast(Function, numba.njit(_nrt=False, forceinline=True, error_model="numpy")(function))
+    options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))
 
 
 @_inlined

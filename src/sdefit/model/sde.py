@@ -60,7 +60,7 @@ class SDE:
         self._sensor_noise = np.atleast_1d(as_floats(sensor_noise, "sensor_noise"))
         if self._sensor_noise.ndim > 1 or (self._sensor_noise < 0).any():
             raise ValueError(
-                f"sensor_noise must be standard deviations, zero or positive, not {sensor_noise}"
+                f"sensor_noise must be standard deviations, zero or positive, not {sensor_noise!r}"
             )
 
     def drift(self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None) -> Array:

@@ -46,7 +46,7 @@ def estimate_states(model: "SDE", run: Experiment, x0: ArrayLike | None, *, smoo
     (run,), glitches = without_glitches([run])
     start = None if x0 is None else as_samples(model.names, x0)
     if start is not None and start.shape[1] != n:
-        raise ValueError(f"x0 must have shape ({n},) or (P, {n}), as the run has, not {np.shape(x0)}")
+        raise ValueError(f"x0 must have shape ({n},) or (P, {n}), as the run has, not {start.shape}")
     some = Readings.of(run.piece(paths=slice(None, None, 1 + len(run.states) // 100)), trimmed=False)
     z = some.inputs(some.interpolated(np.zeros(n) if start is None else start.mean(0)))
     filter = model.as_filter(Domain.around(z, n))

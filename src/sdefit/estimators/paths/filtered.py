@@ -90,7 +90,7 @@ class FilteredRows(PathRows):
 
     def blur(self, model: LearnedSDE) -> Array:
         filtered, _ = filter_with(model, self._readings(0, self._longest_step(model)))
-        return np.sqrt(np.median(diagonals(filtered.covariances[0]), axis=0))
+        return np.asarray(np.median(diagonals(filtered.covariances[0]), axis=0) ** 0.5)
 
     def _longest_step(self, model: LearnedSDE) -> float:
         """A power of two of typical steps, so that most rounds share their nodes."""

@@ -98,7 +98,7 @@ class Scoring:
         return np.asarray(self.products[self._sensors] @ self._others)
 
     def _block(self, rows: Array, columns: Array) -> Array:
-        return self.products[np.ix_(self._sensors[rows], self._sensors[columns])]
+        return np.asarray(self.products[np.ix_(self._sensors[rows], self._sensors[columns])])
 
     @cached_property
     def _free(self) -> Array:
