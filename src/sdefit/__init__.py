@@ -16,8 +16,9 @@ from sdefit.decisions.suggestion import Suggestion, suggest
 from sdefit.estimators.fit import fit
 from sdefit.estimators.strong.density import estimate_density
 from sdefit.model.density import ForecastDensity, density_errors
+from sdefit.model.hidden import load
 from sdefit.model.intervals import Interval
-from sdefit.model.learned import LearnedSDE, load
+from sdefit.model.learned import LearnedSDE
 from sdefit.model.score import Score
 from sdefit.model.sde import SDE, ExtrapolationWarning
 from sdefit.model.states import StateEstimate

@@ -21,7 +21,8 @@ from sdefit.compute.arrays import Array, as_floats, spaced
 from sdefit.compute.text import aligned
 from sdefit.decisions import planning
 from sdefit.decisions.measures import RiskName
-from sdefit.model.learned import LearnedSDE, load
+from sdefit.model.hidden import load
+from sdefit.model.learned import LearnedSDE
 
 _PRINTED_TIMES = 11
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from sdefit.cli.arguments import NO_COLUMNS, Columns, ModelFile, Output, Seed
 from sdefit.cli.outputs import check_output
 from sdefit.cli.terminal import progress, say
-from sdefit.model.learned import load
+from sdefit.model.hidden import load
 
 
 def report(

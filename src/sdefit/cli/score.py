@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sdefit.cli.arguments import NO_COLUMNS, Columns, ModelFile, Seed
 from sdefit.cli.terminal import progress, say
-from sdefit.model.learned import load
+from sdefit.model.hidden import load
 
 
 def score(

@@ -17,7 +17,7 @@ from sdefit.compute.arrays import Device
 from sdefit.compute.progress import announce
 from sdefit.compute.text import aligned
 from sdefit.data.experiment import Experiment
-from sdefit.model.learned import load
+from sdefit.model.hidden import load
 
 _DEFAULT_PATHS = 1000
 

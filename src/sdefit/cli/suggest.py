@@ -19,7 +19,7 @@ from sdefit.compute.text import aligned
 from sdefit.data.controls import Sampled
 from sdefit.data.experiment import Names
 from sdefit.decisions import suggestion
-from sdefit.model.learned import load
+from sdefit.model.hidden import load
 
 
 def suggest(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,7 +31,7 @@ class Control:
         """How many paths have a record of their own, or None where one control serves all."""
         return None
 
-    def for_paths(self, paths: Array | slice) -> "Control":
+    def for_paths(self, paths: Array | slice) -> Self:
         """The control of some of the paths."""
         return self
 
@@ -137,8 +137,8 @@ class Sampled(OpenLoop):
     def n_paths(self) -> int | None:
         return len(self.values) if self.values.ndim == 3 else None
 
-    def for_paths(self, paths: Array | slice) -> "Sampled":
-        return Sampled(self.times, self.values[paths], self.hold) if self.n_paths else self
+    def for_paths(self, paths: Array | slice) -> Self:
+        return type(self)(self.times, self.values[paths], self.hold) if self.n_paths else self
 
     def series(self, times: Array) -> Array:
         self.check_covers(times)
@@ -155,7 +155,7 @@ class Sampled(OpenLoop):
         rows = np.arange(max(first, 1), min(last, self._records.shape[1]))
         if self.hold == "previous":
             rows = rows[(self._records[:, rows] != self._records[:, rows - 1]).any((0, 2))]
-        return _snap(self.times[rows], times, self._slack)
+        return snap(self.times[rows], times, self._slack)
 
     def check_covers(self, times: Array) -> None:
         first, last, slack = times.min(), times.max(), self._slack
@@ -215,7 +215,7 @@ def as_control(control: Any) -> Control:
     return Constant(value)
 
 
-def _snap(points: Array, times: Array, slack: float) -> Array:
+def snap(points: Array, times: Array, slack: float) -> Array:
     """Move each point that is within `slack` of one of `times` onto it."""
     nearest = times[np.minimum(np.searchsorted(times, points - slack), len(times) - 1)]
     return np.unique(np.where(np.abs(nearest - points) <= slack, nearest, points))
@@ -247,5 +247,5 @@ def _find_jumps(series: Callable[[Array], Array], times: Array) -> Array:
         )
         smooth = np.maximum(early, late) < 0.6 * change
         after = np.where(smooth[:, None], before, after)
-    jumps = _snap(right, times, 1e-9 * float(times[-1] - times[0]))
+    jumps = snap(right, times, 1e-9 * float(times[-1] - times[0]))
     return np.asarray(jumps[(jumps > times[0]) & (jumps < times[-1])])

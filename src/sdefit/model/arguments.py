@@ -12,11 +12,11 @@ from sdefit.data.experiment import Names
 
 
 def as_inputs(
-    names: Names | None, t: ArrayLike, x: ArrayLike, u: ArrayLike | None
+    names: Names | None, t: ArrayLike, x: ArrayLike, u: ArrayLike | None, n_hidden: int = 0
 ) -> tuple[Any, Array, Array, bool]:
     """Time, states (P, n), controls (P or 1, d), and whether `x` was a single state."""
     given = np.asarray(x, dtype=float)
-    states = _as_states(names, given, "x")
+    states = _as_states(names, given, "x", n_hidden)
     time = t if isinstance(t, float) else np.asarray(t, dtype=float)
     if not isinstance(time, float) and time.shape not in ((), (len(states),)):
         raise ValueError(f"t must be a number or have shape ({len(states)},), not {time.shape}")
@@ -28,9 +28,9 @@ def as_inputs(
     return time, states, controls, given.ndim < 2
 
 
-def as_samples(names: Names | None, x0: ArrayLike) -> Array:
+def as_samples(names: Names | None, x0: ArrayLike, n_hidden: int = 0) -> Array:
     """`x0` as samples (Q, n) of the initial law."""
-    samples = _as_states(names, as_floats(x0, "x0"), "x0")
+    samples = _as_states(names, as_floats(x0, "x0"), "x0", n_hidden)
     if not samples.size:
         raise ValueError("x0 is empty; give one state, or samples of the initial law")
     return samples
@@ -70,11 +70,14 @@ def check_channels(names: Names | None, count: int) -> None:
         )
 
 
-def _as_states(names: Names | None, values: Array, name: str) -> Array:
+def _as_states(names: Names | None, values: Array, name: str, n_hidden: int) -> Array:
     states = values.reshape(1, -1) if values.ndim < 2 else values
     n = len(names.state) if names else states.shape[-1]
-    if states.ndim != 2 or states.shape[1] != n:
-        raise ValueError(f"{name} must have shape ({n},) or (P, {n}), one state a row, not {values.shape}")
+    if states.ndim != 2 or states.shape[1] not in (n, n + n_hidden):
+        raise ValueError(
+            f"{name} must have shape ({n},) or (P, {n}), one state a row, not {values.shape}"
+            + f"; or {n + n_hidden} columns, to give the hidden states too" * bool(n_hidden)
+        )
     return states
 
 

@@ -58,6 +58,14 @@ class LearnedSDE(SDE):
         return self.drift_field.features.domain
 
     @property
+    def full(self) -> "LearnedSDE":
+        return self
+
+    @property
+    def typical_inputs(self) -> Array | None:
+        return self.support if self.support.shape[1] > 1 else None
+
+    @property
     def sensor_noise(self) -> Array:
         return np.array(self.record.sensor_noise or [0.0] * self.domain.n_states)
 
@@ -254,14 +262,3 @@ def visited_inputs(run: Experiment) -> Array:
     control, states = run.control.for_paths(paths), run.states[np.ix_(paths, columns)].swapaxes(0, 1)
     times = run.times[columns].tolist()
     return np.stack([stack_inputs(t, x.T, control.at(t, x).T) for t, x in zip(times, states, strict=True)])
-
-
-def load(path: PathLike) -> LearnedSDE:
-    """Read a model that `model.save` wrote. No code in the file is run.
-
-    Raises
-    ------
-    ValueError
-        If the file is damaged, is not a model, or comes from a newer version of sdefit.
-    """
-    return LearnedSDE(**storage.load_parts(path))

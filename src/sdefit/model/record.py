@@ -24,6 +24,8 @@ class Record:
     sensor_variance_error : the standard error of its square
     observation : the parts of the observation model, if it is more than independent noise of that size
     decisions : every other choice that the fit made, with its reason, in words
+    hidden_states : the names of the states that no sensor reads, which follow the others in the entries above
+    delays : how late each control acts, in the data's time unit; empty with no hidden state and no delay
     """
 
     method: str
@@ -37,6 +39,8 @@ class Record:
     sensor_variance_error: list[float] = field(default_factory=list)
     observation: dict[str, Any] = field(default_factory=dict)
     decisions: dict[str, str] = field(default_factory=dict)
+    hidden_states: list[str] = field(default_factory=list)
+    delays: list[float] = field(default_factory=list)
 
     @property
     def from_paths(self) -> bool:
@@ -51,9 +55,13 @@ class Record:
     def describe(self, names: Names) -> str:
         clock = f" (in {names.time_unit} from {names.time_origin})" if names.time_unit else ""
         counted = "observations" if self.from_snapshots else "steps"
+        unit = f" {names.time_unit}" if names.time_unit else ""
+        late = [f"{u} by {lag:.4g}{unit}" for u, lag in zip(names.control, self.delays, strict=False) if lag]
         lines = [
             f"SDE in {', '.join(names.state)} over {names.time}{clock}, "
             + (f"controlled by {', '.join(names.control)}" if names.control else "with no control"),
+            *([f"hidden states: {', '.join(self.hidden_states)}"] if self.hidden_states else []),
+            *([f"delays: {', '.join(late)}"] if late else []),
             f"method: {self.method}, from {self.n_observations:,} {counted} "
             f"in {self.n_experiments} experiment{'s' * (self.n_experiments != 1)}",
             f"diffusion: {self.diffusion}, with the {self.constraint} constraint",

@@ -17,11 +17,13 @@ from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.readings import at_each_time
 from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
+from sdefit.model.conditional import Conditional
 from sdefit.model.density import ForecastDensity
 from sdefit.model.filtering import Filter
 from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
 from sdefit.model.observation import Observation
 from sdefit.model.score import Score, score
+from sdefit.model.starts import Origin, begin, simulate_measured
 from sdefit.model.states import StateEstimate, estimate_states
 from sdefit.model.stepping import Batch, integrate
 
@@ -80,7 +82,7 @@ class SDE:
 
     def simulate(
         self,
-        x0: ArrayLike,
+        x0: Origin,
         times: ArrayLike,
         *,
         control: ControlLike = None,
@@ -96,8 +98,10 @@ class SDE:
 
         Parameters
         ----------
-        x0 : (n,) or (Q, n)
-            One state, or samples of the initial law. Samples are used equally often.
+        x0 : (n,), (Q, n) or an Experiment
+            One state, or samples of the initial law, which are used equally often. Hidden states are drawn
+            given these, unless they follow as more columns. An experiment is a history that ends at
+            `times[0]`: its paths go on from their filtered states, and its control is the one before.
         control : None, a constant, a function `u(t)`, `Sampled` or `Feedback`
         n_paths : int, optional
             By default one path per row of `x0`, or 1,000 from a single state.
@@ -121,6 +125,12 @@ class SDE:
         if step is not None and not step > 0:
             raise ValueError(f"step must be positive, not {step}")
         device_namespace(device)
+        if isinstance(x0, Experiment) or self.full is not self:
+            options = {"step": step, "uncertainty": uncertainty, "executor": executor, "device": device}
+            begun = begin(self, x0, grid, control, n_paths, generator)
+            forecast = simulate_measured(begun, grid, rng=generator, **options)
+            warn_outside(self.outside_data(forecast) if warn else [], "the forecast")
+            return forecast
         start, held = starting_rows(
             as_samples(self.names, x0), as_control(control), n_paths, len(grid), generator
         )
@@ -158,12 +168,13 @@ class SDE:
         Parameters
         ----------
         x0 : (n,) or (P, n), optional
-            The state at `run.times[0]`, or samples of its law. By default nothing is known of it.
+            The state at `run.times[0]`, or samples of its law. By default nothing is known of the
+            measured states, and hidden ones are as they were in the training data.
 
         Returns
         -------
         StateEstimate
-            `.times` (M,), `.mean` (Q, M, n) and `.covariance` (Q, M, n, n).
+            `.times` (M,), `.mean` (Q, M, n) and `.covariance` (Q, M, n, n), where n counts the hidden states.
         """
         return estimate_states(self, run, x0, smooth=False)
 
@@ -173,7 +184,7 @@ class SDE:
 
     def density(
         self,
-        x0: ArrayLike,
+        x0: Origin,
         times: ArrayLike,
         *,
         control: ControlLike = None,
@@ -188,7 +199,7 @@ class SDE:
 
     def forecast_interval(
         self,
-        x0: ArrayLike,
+        x0: Origin,
         times: ArrayLike,
         *,
         control: ControlLike = None,
@@ -243,6 +254,30 @@ class SDE:
     def sensor_noise(self) -> Array:
         """The standard deviation of measurement noise: one for each state, or one for all."""
         return self._sensor_noise
+
+    @property
+    def n_hidden(self) -> int:
+        """How many states no sensor reads."""
+        return 0
+
+    @property
+    def delays(self) -> Array:
+        """How late each control acts (d,), in the data's time unit. A handwritten model has one zero."""
+        return np.zeros(len(self.names.control) if self.names else 1)
+
+    @property
+    def full(self) -> "SDE":
+        """The same equations with every state measured, hidden ones last, and controls that act at once."""
+        return self
+
+    @property
+    def typical_inputs(self) -> Array | None:
+        """Inputs (D, P) that give a filter the states' scales, where a short record could not."""
+        return None
+
+    def hidden_law(self, given_control: bool) -> Conditional:
+        """The law of the hidden states given the measured ones, and perhaps the control."""
+        raise ValueError("this model has no hidden states")
 
     def draw(self, rng: np.random.Generator) -> "SDE":
         """Another model that is about as plausible. A handwritten one is certain."""

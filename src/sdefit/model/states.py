@@ -1,6 +1,6 @@
 """Estimating the true states behind an experiment's readings, for `SDE.filter` and `SDE.smooth`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,12 +9,14 @@ from numpy.typing import ArrayLike
 from sdefit.compute.arrays import Array, spaced
 from sdefit.compute.limits import MAX_FILTERED_VALUES
 from sdefit.compute.parallel import map_blocks, slices
+from sdefit.data.delays import acting_along
 from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, as_experiments, check_same_system
 from sdefit.data.readings import Readings
 from sdefit.model.arguments import as_samples
-from sdefit.model.filtering import Gaussian
+from sdefit.model.filtering import Filter, Gaussian
 from sdefit.model.observation import warn_of_glitches, without_glitches
+from sdefit.model.starts import unread
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE
@@ -33,27 +35,9 @@ class StateEstimate:
 
 
 def estimate_states(model: "SDE", run: Experiment, x0: ArrayLike | None, *, smooth: bool) -> StateEstimate:
-    (run,) = as_experiments([run])
-    if not run.tracked:
-        raise ValueError("snapshots have no paths to follow; give an experiment of tracked paths")
-    check_same_system(model.names or run.names, run.names, "run")
+    run, glitches = as_read(model, run)
     n, values = run.n_states, len(run.times) * run.n_states**2
-    if values > MAX_FILTERED_VALUES:
-        raise ValueError(
-            f"a path of {len(run.times):,} rows and {n} states is too long to filter at once; "
-            f"cut it into experiments of at most {MAX_FILTERED_VALUES // n**2:,} rows"
-        )
-    (run,), glitches = without_glitches([run])
-    start = None if x0 is None else as_samples(model.names, x0)
-    if start is not None and start.shape[1] != n:
-        raise ValueError(f"x0 must have shape ({n},) or (P, {n}), as the run has, not {start.shape}")
-    some = Readings.of(run.piece(paths=slice(None, None, 1 + len(run.states) // 100)), trimmed=False)
-    z = some.inputs(some.interpolated(np.zeros(n) if start is None else start.mean(0)))
-    filter = model.as_filter(Domain.around(z, n))
-    prior = Gaussian(filter.domain.mean[filter.domain.states], np.diag(_DIFFUSE * filter.scale) ** 2)
-    if start is not None:
-        prior = Gaussian(start.mean(0), np.cov(start.T, bias=True).reshape(n, n))
-    longest = filter.longest_step(z[:, spaced(z.shape[1], 100)])
+    filter, prior, longest = prepared(model, run, x0)
 
     def batch(paths: slice) -> tuple[Array, Array, list[float]]:
         readings = Readings.of(run.piece(paths=paths), longest, trimmed=False)
@@ -70,3 +54,38 @@ def estimate_states(model: "SDE", run: Experiment, x0: ArrayLike | None, *, smoo
     return StateEstimate(
         run.times, np.vstack(means).reshape(shape), np.vstack(covariances).reshape(*shape, n)
     )
+
+
+def as_read(model: "SDE", run: Experiment) -> tuple[Experiment, list[float]]:
+    """`run` as `model.full` meets it, without its plain glitches; and their times."""
+    (run,) = as_experiments([run])
+    if not run.tracked:
+        raise ValueError("snapshots have no paths to follow; give an experiment of tracked paths")
+    check_same_system(model.names or run.names, run.names, "run")
+    n = run.n_states + model.n_hidden
+    if len(run.times) * n**2 > MAX_FILTERED_VALUES:
+        raise ValueError(
+            f"a path of {len(run.times):,} rows and {n} states is too long to filter at once; "
+            f"cut it into experiments of at most {MAX_FILTERED_VALUES // n**2:,} rows"
+        )
+    (run,), glitches = without_glitches([run])
+    return unread(model, replace(run, control=acting_along(run, model.delays))), glitches
+
+
+def prepared(model: "SDE", run: Experiment, x0: ArrayLike | None) -> tuple[Filter, Gaussian, float]:
+    """The filter for a run from `as_read`, the law of its start, and the longest step."""
+    n, measured = run.n_states, run.n_states - model.n_hidden
+    start = None if x0 is None else as_samples(model.names, x0, model.n_hidden)
+    if start is not None and start.shape[1] not in (n, measured):
+        raise ValueError(f"x0 must have shape ({n},) or (P, {n}), as the run has, not {start.shape}")
+    if (z := model.typical_inputs) is None:
+        some = Readings.of(run.piece(paths=slice(None, None, 1 + len(run.states) // 100)), trimmed=False)
+        z = some.inputs(some.interpolated(np.zeros(n) if start is None else start.mean(0)))
+    filter = model.full.as_filter(Domain.around(z, n))
+    centre, scale = filter.domain.mean[filter.domain.states][:measured], filter.scale[:measured]
+    prior = Gaussian(centre, np.diag(_DIFFUSE * scale) ** 2)
+    if start is not None:
+        prior = Gaussian(start.mean(0), np.atleast_2d(np.cov(start.T, bias=True)))
+    if len(prior.mean) < n:
+        prior = model.hidden_law(False).joint(prior)
+    return filter, prior, filter.longest_step(z[:, spaced(z.shape[1], 100)])

@@ -1,9 +1,10 @@
 """The parts of a learned model, to and from a model file. docs/file-format.md describes the layout."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
-from sdefit.compute.arrays import StoredArrays
+from sdefit.compute.arrays import Item, StoredArrays
 from sdefit.compute.files import PathLike
 from sdefit.data.domain import Domain
 from sdefit.data.experiment import Names
@@ -20,8 +21,8 @@ _DISCREPANCY_ARRAYS = ("rates", "landmarks", "radius", "waves", "sizes")
 
 def save(model: Any, path: PathLike) -> None:
     """Write a `LearnedSDE` to exactly `path`, which is replaced only once the file is whole."""
-    header = {"names": asdict(model.names), "record": asdict(model.record)}
-    arrays = {"floor": model.floor, "support": model.support}
+    header = {"names": asdict(model.full.names), "record": asdict(model.record)}
+    arrays = {"floor": model.full.floor, "support": model.support}
     for name, field in (("drift", model.drift_field), ("diffusion", model.diffusion_field)):
         header[name], own = field.features.saved()
         own |= {key: getattr(field.features.domain, key) for key in _DOMAIN_ARRAYS}
@@ -33,8 +34,8 @@ def save(model: Any, path: PathLike) -> None:
     write_archive(path, header, arrays)
 
 
-def load_parts(path: PathLike) -> dict[str, Any]:
-    """The arguments of `LearnedSDE` that `save` wrote, checked to fit together."""
+def load(path: PathLike, build: Callable[[dict[str, Any], int, list[float]], Item]) -> Item:
+    """`build(parts, n_hidden, delays)`, with the arguments of `LearnedSDE` checked to fit together."""
     header, arrays = read_archive(path)
     try:
         given = header["names"]
@@ -42,7 +43,8 @@ def load_parts(path: PathLike) -> dict[str, Any]:
         n, stored, drawn = len(names.state), StoredArrays(arrays), StoredArrays(arrays, "departure.")
         drift = _field(header["drift"], StoredArrays(arrays, "drift."), names, (n,))
         outputs = n, n * (n + 1) // 2
-        return {
+        record = Record(**header["record"])
+        parts = {
             "names": names,
             "drift_field": drift,
             "diffusion_field": _field(
@@ -50,9 +52,10 @@ def load_parts(path: PathLike) -> dict[str, Any]:
             ),
             "floor": stored.take("floor", n),
             "support": stored.take("support", len(names.inputs), None),
-            "record": Record(**header["record"]),
+            "record": replace(record, hidden_states=[], delays=[]),
             "departure": _departure(drawn, drift.features.domain) if "weights" in drawn else None,
         }
+        return build(parts, len(record.hidden_states), record.delays or [0.0] * len(names.control))
     except KeyError as error:
         raise damaged(path, f"it has no entry {error}") from None
     except (TypeError, ValueError) as error:
