@@ -38,10 +38,9 @@ class Linear(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Filtered:
-    """A filter's pass along `readings`. `recursions.forward` describes the arrays."""
+class Pass:
+    """One pass of the Kalman filter. `recursions.forward` describes the arrays."""
 
-    readings: Readings
     linear: Linear
     means: Array
     covariances: Array
@@ -57,6 +56,11 @@ class Filtered:
         gains = np.linalg.solve(covariances[1, 1:], self.flows[0, 1:] @ covariances[2, :-1]).mT
         backward(np.ascontiguousarray(gains), means, covariances)
         return Gaussian(means[2], covariances[2])
+
+
+@dataclass(frozen=True, eq=False)
+class Filtered(Pass):
+    readings: Readings
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,16 +157,21 @@ class Filter:
         return Linear(*map(np.ascontiguousarray, (centre, drift, slope.transpose(1, 2, 0), diffusion)))
 
     def _forward(self, readings: Readings, linear: Linear, prior: Gaussian) -> Filtered:
-        from sdefit.model.recursions import forward  # Numba is slow to load, and exact readings do without
+        along = run_forward(readings.durations, readings.values, linear, self.observation, prior, self.scale)
+        return Filtered(**vars(along), readings=readings)
 
-        (count, n), sensor = readings.values.shape, self.observation
-        moments = np.empty((3, count, n)), np.empty((3, count, n, n))
-        steps = np.empty((2, count, n, n)), np.zeros((count, n, 2 * n)), np.full((3, count, n), np.nan)
-        noise = sensor.additive, sensor.proportional, sensor.resolution
-        forward(
-            readings.durations, readings.values, (*linear,), noise, (*prior,), self.scale, *moments, *steps
-        )
-        return Filtered(readings, linear, *moments, *steps)
+
+def run_forward(
+    durations: Array, values: Array, linear: Linear, sensor: Observation, prior: Gaussian, scale: Array
+) -> Pass:
+    from sdefit.model.recursions import forward  # Numba is slow to load, and exact readings do without
+
+    count, n = values.shape
+    moments = np.empty((3, count, n)), np.empty((3, count, n, n))
+    steps = np.empty((2, count, n, n)), np.zeros((count, n, 2 * n)), np.full((3, count, n), np.nan)
+    noise = sensor.additive, sensor.proportional, sensor.resolution
+    forward(durations, values, (*linear,), noise, (*prior,), scale, *moments, *steps)
+    return Pass(linear, *moments, *steps)
 
 
 def mean_over(function: Callable[[Any], Any], points: list[Any]) -> Any:

@@ -14,9 +14,10 @@ from sdefit.terms.kernels import Kernels
 from sdefit.terms.polynomials import Monomials
 from sdefit.terms.protocol import Derivatives, Group, Inputs, Term
 from sdefit.terms.radial import Kernel
+from sdefit.terms.ridges import Ridges
 from sdefit.terms.waves import Waves
 
-KINDS: tuple[type[Group], ...] = (Monomials, Kernels, Waves)  # in the order of the features
+KINDS: tuple[type[Group], ...] = (Monomials, Kernels, Waves, Ridges)  # in the order of the features
 
 
 class Response(NamedTuple):
