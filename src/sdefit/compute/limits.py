@@ -2,6 +2,7 @@
 
 MAX_STATES = 24
 MAX_SNAPSHOT_STATES = 14  # rows and unknowns both grow with the square
+MAX_HIDDEN = 8
 MAX_CONTROLS = 24
 MAX_CENTRES = 3000
 MAX_COUPLED_UNKNOWNS = 8000  # in a fit to snapshots, over all outputs: 512 MB for each matrix

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from numpy.typing import ArrayLike
 
@@ -20,6 +20,8 @@ def fit(
     runs: Experiment | Shard | Iterable[Experiment | Shard],
     *,
     method: Method = "auto",
+    hidden: int | Literal["auto"] = "auto",
+    time_dependent: bool | Literal["auto"] = "auto",
     diffusion: Structure = "auto",
     constraint: Constraint = "soft",
     kernel: str = "gaussian",
@@ -41,6 +43,12 @@ def fit(
     method : "auto", "transition", "weak" or "strong"
         "auto" takes transition rows from tracked paths and weak rows from snapshots. "strong" is the
         paper's estimator.
+    hidden : "auto" or a whole number
+        How many unmeasured states to add, from tracked paths. "auto" adds those that the data needs, and a
+        delay for each control that has one. 0 gives a model of the measured states alone, with no delay.
+    time_dependent : "auto", True or False
+        Whether the coefficients may depend on time itself. "auto" allows it unless hidden states and the
+        controls explain the data as well. False keeps time out of the search for terms.
     diffusion : "auto", "constant", "scalar", "diagonal" or "full"
         "scalar" is one function times the identity. "auto" takes the simplest form that fits.
     constraint : "soft" or "hard"
@@ -55,7 +63,7 @@ def fit(
     floor : one value, or one for each state
         κ, the least diffusion. By default it is negligible.
     sensor_noise : one value, or one for each state
-        The standard deviation of measurement noise on tracked paths; 0 turns its detection off.
+        The standard deviation of measurement noise on tracked paths; by default it is estimated.
     executor : a `concurrent.futures.Executor` or a Dask `Client`
         Where the passes over all the data run.
     device : "cpu" or "cuda"
@@ -63,7 +71,18 @@ def fit(
         For `method="strong"`: frame, bandwidth, time_bandwidth, time_ridge, points and sampling.
     """
     check_choice("method", method, get_args(Method))
-    settings = Settings(diffusion, constraint, kernel, length_scales, ridge, centres, floor, sensor_noise)
+    settings = Settings(
+        diffusion,
+        constraint,
+        kernel,
+        length_scales,
+        ridge,
+        centres,
+        floor,
+        sensor_noise,
+        hidden,
+        time_dependent,
+    )
     _check_options(strong_options, method)
     device_namespace(device)
     experiments, shards = _sorted_out(runs)

@@ -11,7 +11,8 @@ from sdefit.data.experiment import Experiment, check_same_system
 from sdefit.data.shards import Shard
 from sdefit.estimators.account import with_record
 from sdefit.estimators.hard.fit import harden_search
-from sdefit.estimators.paths.fit import checked_by_free_runs, fit_paths
+from sdefit.estimators.hidden.signs import with_hidden_if_needed
+from sdefit.estimators.paths.fit import fit_paths
 from sdefit.estimators.paths.survey import Survey, survey
 from sdefit.estimators.redundancy import Redundancy
 from sdefit.estimators.rounds import Rounds
@@ -40,6 +41,10 @@ def learn(
     if not shards and (redundancy := Redundancy.among(experiments)):
         experiments, settings = [*map(redundancy.reduced, experiments)], redundancy.reduced_settings(settings)
         return redundancy.restored(learn(experiments, [], method, settings, strong_options, executor, device))
+    if settings.hidden not in ("auto", 0) and (
+        method in ("weak", "strong") or not all(r.tracked for r in experiments)
+    ):
+        raise ValueError("hidden states show only along tracked paths; leave out the snapshots, or hidden=")
     if method == "strong":
         return fit_strong(experiments, settings, strong_options, executor=executor)
     paths, snapshots = _sources(experiments, shards, method, settings, executor, device)
@@ -50,13 +55,14 @@ def learn(
         history = search.from_linear(search.linear())
     outcome = checked_by_snapshots(search, history, snapshots) if snapshots else history[-1]
     if paths:
-        outcome = checked_by_free_runs(search, history[0], outcome)
         warn_of_glitches(glitches := [*paths.glitches, *outcome.glitches])
         if glitches:
             outcome = outcome.noting("glitches", f"{len(glitches)} reading(s) left out as gross errors")
     model = with_record(outcome, search.rows, settings, len(experiments) + len(paths.labels if paths else ()))
     if settings.constraint == "hard":
         return harden_search(model, outcome.choices, search.rows, settings.centres)
+    if search.rows.paths and not snapshots and settings.allows_hidden:
+        return with_hidden_if_needed(search.rows.paths, model, outcome.choices, settings)
     return model
 
 

@@ -35,7 +35,9 @@ class Libraries:
     def __init__(self, domain: Domain, support: Array, settings: Settings) -> None:
         self.domain, self.settings, self.kernel = domain, settings, KERNELS[settings.kernel]
         self.points = domain.standardise(support).T
-        self.inputs = np.flatnonzero(domain.varies).tolist()
+        self.inputs = [
+            i for i in np.flatnonzero(domain.varies).tolist() if i != TIME or settings.time_dependent
+        ]
         self._waves: list[Wave] = []
         self._finest = np.full(domain.size, np.inf)  # the largest rate of each input
         self._curves: dict[tuple[int, float], NystromFeatures] = {}
@@ -46,7 +48,11 @@ class Libraries:
         other, states = copy(self), self.domain.states
         other._finest = np.full(self.domain.size, np.inf)
         other._finest[states] = self.domain.scale[states] / (2 * blur + 1e-300)
-        other._waves = [Wave(frequency * float(self.domain.scale[TIME])) for frequency in frequencies]
+        other._waves = [
+            Wave(frequency * float(self.domain.scale[TIME]))
+            for frequency in frequencies
+            if TIME in self.inputs
+        ]
         return other
 
     def without(self, index: int) -> "Libraries":

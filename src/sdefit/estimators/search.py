@@ -77,7 +77,7 @@ class Search:
             libraries = libraries.for_paths(paths.frequencies(outcome.model), paths.blur(outcome.model))
         for effort in (Effort.GLANCE, Effort.SAMPLE):
             outcome = self.rounds.both(outcome, libraries.wide(outcome.choices), effort)
-        if paths and paths.time_is_a_proxy(outcome.model):
+        if paths and self.settings.time_dependent == "auto" and paths.time_is_a_proxy(outcome.model):
             libraries = libraries.without(TIME)
             outcome = self.rounds.both(outcome, libraries.wide(outcome.choices), Effort.SAMPLE)
             outcome = outcome.noting("time", "not an input, since a hidden state could give its weak effect")

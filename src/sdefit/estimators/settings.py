@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sdefit.compute.arrays import Array, check_choice, check_positive
-from sdefit.compute.limits import MAX_CENTRES
+from sdefit.compute.limits import MAX_CENTRES, MAX_HIDDEN
 from sdefit.data.experiment import Names
 from sdefit.model.record import Constraint, Structure
 from sdefit.terms.radial import KERNELS
@@ -27,12 +27,27 @@ class Settings:
     centres: int | None = None
     floor: ArrayLike | None = None
     sensor_noise: ArrayLike | None = None
+    hidden: int | Literal["auto"] = "auto"
+    time_dependent: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         check_choice("diffusion", self.diffusion, get_args(Structure))
         check_choice("constraint", self.constraint, get_args(Constraint))
         check_choice("kernel", self.kernel, tuple(KERNELS))
         check_positive("ridge", self.ridge)
+        if self.hidden != "auto" and not (
+            isinstance(self.hidden, numbers.Integral) and 0 <= self.hidden <= MAX_HIDDEN
+        ):
+            raise ValueError(
+                f'hidden must be "auto" or a whole number from 0 to {MAX_HIDDEN}, not {self.hidden!r}'
+            )
+        if self.time_dependent not in ("auto", True, False):
+            raise ValueError(f'time_dependent must be "auto", True or False, not {self.time_dependent!r}')
+        if self.hidden not in ("auto", 0) and not self.allows_hidden:
+            raise ValueError(
+                "a fit with hidden states chooses its own terms and diffusion; leave out length_scales, "
+                'ridge, constraint="hard" and the diffusion\'s form, or pass hidden=0'
+            )
         if self.centres is not None and not (
             isinstance(self.centres, numbers.Integral) and 1 <= self.centres <= MAX_CENTRES
         ):
@@ -44,6 +59,11 @@ class Settings:
     @property
     def pins_terms(self) -> bool:
         return self.length_scales is not None or self.ridge is not None
+
+    @property
+    def allows_hidden(self) -> bool:
+        pinned = self.pins_terms or self.constraint == "hard" or self.diffusion in ("scalar", "diagonal")
+        return self.hidden != 0 and not pinned
 
     def scales_for(self, names: Names) -> Array | None:
         """The pinned length scale of each input, in the data's units. Infinity drops the input."""

@@ -1,0 +1,1 @@
+"""Hidden states and delays: state-space models, fitted to one step ahead or to free runs."""

@@ -1,0 +1,142 @@
+"""The best state-space model one step ahead, the best over free runs, and which of them to trust."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+from sdefit.compute.parallel import map_blocks
+from sdefit.compute.progress import announce
+from sdefit.estimators.hidden.derivatives import Parameters
+from sdefit.estimators.hidden.growth import STEPS, nonlinear_models, speeds_of, standardised
+from sdefit.estimators.hidden.log import Log
+from sdefit.estimators.hidden.objective import Fit, FreeRun, OneStep
+from sdefit.estimators.hidden.statespace import StateSpace
+from sdefit.estimators.paths.rows import variance_inflation
+from sdefit.terms.protocol import Term
+
+_MOST_TERMS, _PATIENCE = 12, 3
+_TURN = 0.35  # radians of the fastest oscillation in one step, for a nonlinear model
+_MOST_INFLATION = 10.0
+_ERROR = 0.3  # in standard deviations, that a free run's filter allows for while it finds the start
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A fit, with the `score` by which it is compared to others of its objective. Less is better.
+
+    `log` is the objective's own, with any readings that were held out of it.
+    """
+
+    objective: OneStep
+    fit: Fit
+    score: float
+    log: Log
+
+    @property
+    def model(self) -> StateSpace:
+        return self.fit.model
+
+
+def count_parameters(model: StateSpace) -> int:
+    """Those that the data can tell apart: the hidden states' coordinates are arbitrary."""
+    n, order = len(model.sensors), model.order
+    nonlinear = model.weights[:, model.n_affine :].size + Parameters(model).parts[1].size
+    return order * (2 * n + len(model.delays)) + np.count_nonzero(model.delays) + nonlinear
+
+
+def by_schwarz(objective: OneStep, fit: Fit) -> Candidate:
+    return Candidate(
+        objective,
+        fit,
+        fit.loss + count_parameters(fit.model) * np.log(objective.log.count) / 2,
+        objective.log,
+    )
+
+
+def best_one_step(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) -> Candidate:
+    """The likeliest model by Schwarz's criterion, among the `linear` ones and those that grow from them."""
+
+    def grow(start: Candidate) -> Candidate:
+        objective = replace(start.objective, log=resolved(log, start.model), speeds=speeds_of(start.fit))
+        best = start
+        if fit := objective.fit(standardised(start.fit)):
+            objective = replace(objective, speeds=speeds_of(fit))
+            for grown in islice(nonlinear_models(objective, fit, waves, 0, least_gain=0), _MOST_TERMS):
+                if (candidate := by_schwarz(objective, grown)).score > best.score:
+                    break
+                best = candidate
+        return best
+
+    announce("looking for nonlinear terms")
+    return min(map_blocks(grow, linear), key=lambda candidate: candidate.score)
+
+
+def best_free_run(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) -> Candidate | None:
+    """The model whose free runs best foretell blocks of readings that it was not fitted to."""
+    announce("fitting free runs", 0)
+    starts = [start for start in map_blocks(lambda c: _linear_free_run(c.model, log), linear) if start]
+    if not starts:
+        return None
+
+    def grow(task: tuple[Candidate, int]) -> Iterator[Candidate]:
+        start, seed = task
+        losses = [start.fit.loss]
+        grown = nonlinear_models(start.objective, start.fit, waves, seed, polynomials=seed % 2 == 0)
+        for fit in islice(grown, _MOST_TERMS):
+            yield _by_held_out(start.objective, fit, start.log)
+            losses.append(fit.loss)
+            if (
+                len(losses) > _PATIENCE
+                and losses[-1 - _PATIENCE] - fit.loss < count_parameters(fit.model) / 4
+            ):
+                return
+
+    # Paths that grow from different ridges end far apart, so the best start gets more of them.
+    least, found = min(start.score for start in starts), list(starts)
+    tasks = [(start, seed) for start in starts if start.score < least + 1 for seed in (0, 1)]
+    for stage in range(2):
+        for done, path in enumerate(map_blocks(lambda task: list(grow(task)), tasks)):
+            announce("fitting free runs", (stage + (done + 1) / len(tasks)) / 2)
+            found += path
+        best = min(found, key=lambda candidate: candidate.score)
+        again = () if best.model.is_linear else (2, 3, 4, 5)
+        tasks = [(start, seed) for start in starts if start.model.order == best.model.order for seed in again]
+    return best
+
+
+def _linear_free_run(model: StateSpace, log: Log) -> Candidate | None:
+    whole = resolved(log, model)
+    objective = FreeRun(whole.without(whole.held_out), np.ones(model.order), count=log.count)
+    if not (fit := objective.fit(quiet(model))):
+        return None
+    if not (fit := objective.fit(standardised(objective.improve(fit, STEPS)))):
+        return None
+    errors = fit.filtered.innovations[0, :, : len(model.sensors)].T
+    count = objective.log.count / min(variance_inflation(errors).max(), _MOST_INFLATION)
+    objective = replace(objective, speeds=speeds_of(fit), count=count)
+    return _by_held_out(objective, fit, whole) if (fit := objective.fit(fit.model)) else None
+
+
+def _by_held_out(objective: OneStep, fit: Fit, whole: Log) -> Candidate:
+    """The held-out blocks are few, and the best of many models is lucky on them, so parameters cost too."""
+    error = np.log(held_out_errors(whole, fit.filtered.means[1])).mean()
+    return Candidate(objective, fit, float(error) + 1.5 * count_parameters(fit.model) / whole.count, whole)
+
+
+def held_out_errors(log: Log, forecasts: Array) -> Array:
+    """The root mean square error (n,) of `forecasts` (K, N) on the held-out blocks."""
+    errors = (log.values - forecasts[:, : log.values.shape[1]])[log.held_out[:, 0]]
+    return np.asarray(np.sqrt(np.nansum(errors**2, axis=0) / np.isfinite(errors).sum(0).clip(1)) + 1e-12)
+
+
+def quiet(model: StateSpace) -> StateSpace:
+    """With no diffusion, its filter only finds where a run starts."""
+    return replace(model, noise=0 * model.noise, sensors=np.full(len(model.sensors), _ERROR))
+
+
+def resolved(log: Log, model: StateSpace, fineness: float = 1.0) -> Log:
+    """The log, with steps that follow the oscillations of the model's linear part."""
+    return log.refined(_TURN / fineness / max(np.abs(model.poles.imag).max(), 1e-300))

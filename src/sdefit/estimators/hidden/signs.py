@@ -1,0 +1,86 @@
+"""Whether a model of the measured states leaves signs of hidden states or delays."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri
+
+from sdefit.compute.arrays import Array
+from sdefit.data.domain import TIME
+from sdefit.estimators.paths.rows import PathRows
+from sdefit.estimators.settings import Settings
+from sdefit.model.learned import LearnedSDE
+from sdefit.regression.selection import Choice
+
+_SPANS = (1, 4, 16, 64)  # steps of the past that are averaged
+_STEPS = 12_000
+_CHANCE, _LEAST_SHARE = 1e-3, 0.01  # of a false sign; and of an innovation's variance, for one to matter
+
+
+def with_hidden_if_needed(
+    paths: PathRows, plain: LearnedSDE, choices: list[Choice], settings: Settings
+) -> LearnedSDE:
+    """The `plain` model of the measured states, unless one with hidden states or delays is better."""
+    count = None if settings.hidden == "auto" else settings.hidden
+    reason = "they were asked for" if count else _why_more(paths, plain, settings)
+    if not reason:
+        return noting(plain, "hidden states", "none, since nothing in the past foretells the innovations")
+    from sdefit.estimators.hidden.fit import fit_hidden  # it loads Numba
+
+    waves = list(dict.fromkeys(t for c in choices for t in c.priors if t.kind.is_periodic))
+    noted, known = (
+        noting(plain, "hidden states", f"sought, since {reason}"),
+        settings.per_state("sensor_noise", plain.names),
+    )
+    better = fit_hidden(paths, noted, count, waves, known)
+    return better or noting(plain, "hidden states", f"none helped, though {reason}")
+
+
+def _why_more(paths: PathRows, model: LearnedSDE, settings: Settings) -> str | None:
+    """The right Markov model leaves innovations that nothing in the past foretells."""
+    z, innovations = (part[:, :_STEPS] for part in paths.innovations(model))
+    domain = model.domain
+    if (
+        settings.time_dependent == "auto"
+        and model.drift_field.inputs[:, TIME].any()
+        and domain.varies[domain.controls].any()
+    ):
+        return "time may stand in for a slow answer to the controls"
+    y = domain.standardise(z)
+    y[TIME] = 1
+    past = recent_means(np.vstack([np.nan_to_num(innovations), y[domain.controls]]))
+    return (
+        "the past foretells the innovations"
+        if foretells(past, innovations, y) or paths.has_memory(model)
+        else None
+    )
+
+
+def recent_means(series: Array) -> Array:
+    """For each column of `series` (k, P), the means of a few spans of those before it."""
+    sums, now = np.cumulative_sum(series, axis=1, include_initial=True), np.arange(series.shape[1])
+    return np.vstack([(sums[:, now] - sums[:, np.maximum(now - span, 0)]) / span for span in _SPANS])
+
+
+def foretells(causes: Array, targets: Array, known: Array) -> bool:
+    """Whether `causes` (k, P) explain a clear share of some row of `targets`, beyond what `known` does."""
+    for target in targets:
+        read = ~np.isnan(target)
+        columns = np.vstack([known, causes, target]).compress(read, axis=1)
+        products, count = columns @ columns.T, int(read.sum())
+        before, after = (
+            products[-1, -1]
+            - products[-1, :k] @ np.linalg.lstsq(products[:k, :k], products[:k, -1], rcond=1e-10)[0]
+            for k in (len(known), len(columns) - 1)
+        )
+        freedom = count - len(columns)
+        least = max(chdtri(len(causes), _CHANCE / len(targets)), len(causes) + _LEAST_SHARE * count)
+        if freedom > len(causes) and (before - after) * freedom > least * after:
+            return True
+    return False
+
+
+def noting(model: LearnedSDE, subject: str, decision: str) -> LearnedSDE:
+    return replace(
+        model, record=replace(model.record, decisions=model.record.decisions | {subject: decision})
+    )

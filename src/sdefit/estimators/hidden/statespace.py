@@ -1,0 +1,130 @@
+"""A state-space model in standard units, and its extended Kalman filter along a log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from sdefit.compute.arrays import Array
+from sdefit.compute.parallel import check_cancelled
+from sdefit.data.domain import Domain, stack_inputs, state_input
+from sdefit.estimators.hidden.log import Log
+from sdefit.model.filtering import Gaussian, Linear, Pass, run_forward
+from sdefit.model.observation import Observation
+from sdefit.terms.basis import KINDS, Basis
+from sdefit.terms.polynomials import CONSTANT, Monomial
+from sdefit.terms.protocol import Term, is_affine
+from sdefit.terms.radial import KERNELS
+
+_MOST_SWEEPS, _TOLERANCE = 8, 0.02
+_FAR = 1000.0  # standard deviations: a trajectory out here has diverged
+
+
+@dataclass(frozen=True, eq=False)
+class StateSpace:
+    """`dX = weights @ features dt + noise dW` in N states, of which the first n are read.
+
+    Attributes
+    ----------
+    terms : in the order of their features, the affine ones first
+    weights : (N, F)
+    noise : (N, N), a factor of the diffusion
+    sensors : (n,), the standard deviations of the readings' errors
+    delays : (d,)
+    """
+
+    terms: tuple[Term, ...]
+    weights: Array
+    noise: Array
+    sensors: Array
+    delays: Array
+
+    @classmethod
+    def linear(cls, weights: Array, noise: Array, sensors: Array, delays: Array) -> "StateSpace":
+        """The columns of `weights` are for the constant, the states and the controls."""
+        terms = (CONSTANT, *(Monomial((state_input(i),)) for i in range(weights.shape[1] - 1)))
+        return cls(terms, weights, noise, sensors, delays)
+
+    @property
+    def order(self) -> int:
+        return len(self.weights)
+
+    @property
+    def n_affine(self) -> int:
+        return 1 + self.order + len(self.delays)
+
+    @property
+    def is_linear(self) -> bool:
+        return all(map(is_affine, self.terms))
+
+    @property
+    def poles(self) -> Array:
+        """Those of its linear part."""
+        return np.linalg.eigvals(self.weights[:, 1 : 1 + self.order])
+
+    @cached_property
+    def basis(self) -> Basis:
+        return self.basis_of(self.terms)
+
+    def basis_of(self, terms: Sequence[Term]) -> Basis:
+        """Controls count as states here, so that the features have derivatives along them too."""
+        ones = np.ones(self.n_affine)
+        return Basis.of(
+            terms, Domain(self.n_affine - 1, 0 * ones, ones, -_FAR * ones, _FAR * ones), KERNELS["gaussian"]
+        )
+
+    def with_term(self, term: Term) -> "StateSpace":
+        """The same model, with one more term whose weights are zero."""
+        place = sum(KINDS.index(other.kind) <= KINDS.index(term.kind) for other in self.terms)
+        column = sum(other.size for other in self.terms[:place])
+        weights = np.insert(self.weights, [column] * term.size, 0, axis=1)
+        return replace(self, terms=(*self.terms[:place], term, *self.terms[place:]), weights=weights)
+
+    def inputs(self, log: Log, states: Array) -> Array:
+        """Inputs (D, K) halfway through each step, where the states are `states` (K, N)."""
+        times = np.where(log.durations > 0, (log.times + np.roll(log.times, 1)) / 2, log.times)
+        return np.asarray(stack_inputs(times, states.T, log.controls(self.delays)))
+
+    def along(self, log: Log, linear: Linear, start: float = 1.0) -> Pass:
+        """One pass with this linearised drift, from states of this variance."""
+        unread = np.zeros(self.order - len(self.sensors))
+        values = np.column_stack([log.values, np.tile(unread + np.nan, (len(log), 1))])
+        linear = linear._replace(diffusion=np.tile(self.noise @ self.noise.T, (len(log), 1, 1)))
+        sensors, ones = Observation.independent(np.append(self.sensors, unread)), np.ones(self.order)
+        return run_forward(
+            log.durations, values, linear, sensors, Gaussian(0 * ones, np.diag(start * ones)), ones
+        )
+
+    def filter(self, log: Log, guess: Array | None = None) -> Pass | None:
+        """Newton's method on the whole trajectory, from a `guess` (K, N) of it. None if that fails."""
+        order = self.order
+        centre = np.zeros((len(log), order)) if guess is None else guess
+        z = self.inputs(log, centre)
+        for _ in range(_MOST_SWEEPS):
+            check_cancelled()
+            if self.is_linear:
+                drift, slope = (
+                    self.weights @ self.basis.values(z),
+                    np.tile(self.weights[:, 1 : 1 + order], (len(log), 1, 1)),
+                )
+            else:
+                features = self.basis.derivatives(z)
+                drift = self.weights @ features.values
+                slope = np.stack([features.first(j).T @ self.weights.T for j in range(order)], axis=2)
+            filtered = self.along(log, Linear(np.ascontiguousarray(centre), drift.T.copy(), slope, slope))
+            middle = filtered.means[0]
+            if not (np.abs(middle) < _FAR).all():
+                return None
+            if self.is_linear:
+                return filtered
+            z[state_input(np.arange(order))] = middle.T
+            # What the linearisation missed, beside what it had to foresee.
+            change = np.einsum("kij,kj->ik", slope, middle - centre)
+            defect = np.mean((self.weights @ self.basis.values(z) - drift - change) ** 2, axis=1)
+            if (
+                defect <= _TOLERANCE**2 * np.nanmean(filtered.innovations[0] ** 2) * np.mean(drift**2, axis=1)
+            ).all():
+                return filtered
+            centre = middle
+        return None
