@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.polynomial.hermite_e import hermegauss
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
+from scipy.signal import lsim
 
 import sdefit
 from sdefit.model import stepping
@@ -38,17 +40,19 @@ FULL = sdefit.SDE(
 )
 
 
-def second_moments_by_quadrature(model, x0, steps):
+def second_moments_by_quadrature(model, x0, steps, refined):
     """E[X Xᵀ] at t = 1 without sampling error. The models' moments close, so 2n points carry the law."""
-    n, scheme = len(x0), stepping.Scheme(model)
+    n, scheme, kicks = len(x0), stepping.Scheme(model), 2 + refined
     nodes, weights = hermegauss(3)
-    noise = np.array(np.meshgrid(*[nodes] * 2 * n)).reshape(2, n, -1)
-    mass = np.prod(np.meshgrid(*[weights / weights.sum()] * 2 * n), axis=0).ravel()
+    noise = np.array(np.meshgrid(*[nodes] * kicks * n)).reshape(kicks, n, -1)
+    mass = np.prod(np.meshgrid(*[weights / weights.sum()] * kicks * n), axis=0).ravel()
     mean, cov = np.array(x0), np.zeros((n, n))
     for i in range(steps):
         spokes = root(n * cov[:, :, None])[:, :, 0]
         x = np.repeat(mean[:, None] + np.hstack([spokes, -spokes]), len(mass), axis=1)
-        x = scheme.step(i / steps, 1 / steps, x, lambda t, x: np.empty((0, 1)), np.tile(noise, 2 * n)).x
+        trial, draws = (i / steps, 1 / steps, x, lambda t, x: np.empty((0, 1))), np.tile(noise, 2 * n)
+        step = scheme.step(*trial, draws[:2])
+        x = scheme.refined(*trial, step, draws[2])[0] if refined else step.x
         share = np.tile(mass, 2 * n) / (2 * n)
         mean, cov = x @ share, np.atleast_2d(np.cov(x, aweights=share, bias=True))
     return cov + np.outer(mean, mean)
@@ -69,9 +73,53 @@ def full_moments(x0):
     ],
     ids=["ou", "geometric", "full"],
 )
-def test_weak_order_is_two(model, x0, exact):
-    errors = [np.abs(second_moments_by_quadrature(model, x0, steps) - exact).max() for steps in (16, 32, 64)]
-    assert_allclose(-np.diff(np.log2(errors)), 2, atol=0.15)
+@pytest.mark.parametrize("refined", [False, True])
+def test_weak_order_is_two(model, x0, exact, refined):
+    moments = [second_moments_by_quadrature(model, x0, steps, refined) for steps in (16, 32, 64)]
+    orders = -np.diff(np.log2([np.abs(found - exact).max() for found in moments]))
+    assert (orders > 1.85).all() if refined else np.allclose(orders, 2, atol=0.15)
+
+
+def test_a_refined_step_feels_the_drifts_curvature_as_ito_says():
+    model = sdefit.SDE(lambda t, x, u: x[:, :1] ** 2 * [0, 1], lambda t, x, u: np.diag([1.0, 0]))
+    nodes, _ = hermegauss(2)
+    noise = np.repeat(np.array(np.meshgrid(*[nodes] * 3)).reshape(3, 1, -1), 2, axis=1)
+    scheme, trial = stepping.Scheme(model), (0.0, 1.0, np.zeros((2, 8)), lambda t, x: np.empty((0, 1)))
+    end, _ = scheme.refined(*trial, scheme.step(*trial, noise[:2]), noise[2])
+    assert end[1].mean() == pytest.approx(0.5)  # E ∫ W² dt
+
+
+@pytest.mark.parametrize("hold", ["previous", "linear"])
+@pytest.mark.parametrize("frequency", [0.08, 0.7])
+@pytest.mark.parametrize("beside", [0.0, 1.0], ids=["alone", "beside a noisy state"])
+def test_a_quiet_resonance_follows_the_exact_response(hold, frequency, beside):
+    matrix = np.array([[0, 1, 0], [-(frequency**2), -0.1 * frequency, 0], [0, 0, -0.05]])
+    times, u = np.arange(300.0), np.random.default_rng(0).normal(size=300)
+    exact = lsim((matrix, [[0], [1], [0]], [[1, 0, 0]], [[0]]), u, times, interp=hold == "linear")[1]
+    model = linear(matrix, np.diag([0, 1e-8, beside]), gain=np.array([0, 1, 0]))
+    x = model.simulate([0, 0, 0], times, control=sdefit.Sampled(times, u, hold), n_paths=10, rng=0).states
+    assert np.std(x[:, :, 0].mean(0) - exact) < 1e-3 * exact.std()
+
+
+def test_steep_friction_follows_the_ordinary_equation():
+    def drift(t, x, u):
+        return np.stack([x[..., 1], np.cos(t) - 0.5 * x[..., 1] - 0.6 * np.tanh(100 * x[..., 1])], axis=-1)
+
+    times = np.linspace(0, 12, 121)
+    exact = solve_ivp(drift, (0, 12), [0, 0], "LSODA", times, args=(0,), rtol=1e-9, atol=1e-11).y.T
+    x = (
+        sdefit.SDE(drift, lambda t, x, u: np.diag([0, 1e-10]))
+        .simulate([0, 0], times, n_paths=4, rng=0)
+        .states
+    )
+    assert (np.abs(x.mean(0) - exact).max(0) < 1e-3 * np.ptp(exact, axis=0)).all()
+
+
+def test_long_steps_keep_the_noise_of_a_position():
+    matrix, noise = np.array([[0, 1], [-0.25, -0.05]]), np.diag([0, 1e-4])
+    x = linear(matrix, noise).simulate([10.0, 0], np.arange(101.0), n_paths=1000, rng=0).states
+    innovations = (x[:, 1:] - x[:, :-1] @ expm(matrix).T).reshape(-1, 2)
+    assert_allclose(np.cov(innovations.T), covariance(matrix, noise, 1), rtol=0.03)
 
 
 def test_a_fixed_step_is_the_step_taken():

@@ -82,6 +82,29 @@ class Discrepancy:
         features[away] = xp.cos(angles) * (growth[away][:, None] * (2 / len(self.waves)) ** 0.5)
         return features.T
 
+    def rough_features(self, z: Any) -> Any:
+        """`features` in single precision, which is several times faster; None if all are zero."""
+        xp = namespace(z)
+        shift, gain, low, high, nearness, waves = (xp.asarray(part) for part in self._rough_parts)
+        y = xp.ones((z.shape[0] + 1, z.shape[1]), dtype=xp.float32)
+        y[:-1, :] = xp.astype((z - shift) * gain, xp.float32)
+        squares = xp.sum(y * y, axis=0) - xp.max(nearness @ y, axis=0)
+        beyond = y - xp.minimum(xp.maximum(y, low), high)
+        gap = xp.sqrt(xp.abs(squares)) - float(self.radius[0])
+        distance = xp.maximum(gap, xp.sqrt(xp.sum(beyond * beyond, axis=0)))
+        if not xp.any(distance > 0):
+            return None
+        return xp.cos(waves @ y) * (xp.log1p(distance * distance) * (2 / len(self.waves)) ** 0.5)
+
+    @cached_property
+    def _rough_parts(self) -> list[Array]:
+        """For `y = [standardised z, 1]`, the squared distance to a landmark is `|y|² − nearness @ y`."""
+        domain, gain = self.domain, self.rates / self.domain.scale
+        ends = [np.append((end - domain.mean) * gain, 1)[:, None] for end in (domain.low, domain.high)]
+        nearness = np.column_stack([2 * self.landmarks, 1 - np.square(self.landmarks).sum(1)])
+        single = [part.astype(np.float32) for part in (*ends, nearness, self.waves)]
+        return [domain.mean[:, None], gain[:, None], *single]
+
     def draw_weights(self, rng: np.random.Generator, count: int) -> Array:
         """Weights (count, n + 1, w)."""
         return self.sizes[:, None] * rng.standard_normal((count, len(self.sizes), len(self.waves)))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from sdefit.compute.arrays import namespace
 
 
@@ -60,12 +62,25 @@ def square(factor: Any) -> Any:
 
 
 def times_noise(factor: Any, noise: Any) -> Any:
-    """σ ξ (n, P), for a factor from `root` and noise (n, P)."""
+    """σ ξ (n, P), for a factor from `root` and noise (n, P). K matrices serve K equal runs of paths."""
     if factor.ndim == 2:
         return factor * noise
     if factor.shape[2] == 1:
         return factor[:, :, 0] @ noise
+    if factor.shape[2] < noise.shape[1]:
+        return by_runs(namespace(factor).permute_dims(factor, (2, 0, 1)), noise)
     return namespace(factor).sum(factor * noise[None, :, :], axis=1)
+
+
+def by_runs(matrices: Any, columns: Any) -> Any:
+    """Products (k, P) of `matrices` (K, k, F), each with one of K equal runs of `columns` (F, P)."""
+    (count, outputs, size), xp = matrices.shape, namespace(columns)
+    if xp is np:  # straight into place, and without the functions' dispatch
+        products = np.empty((outputs, count, columns.shape[1] // count), columns.dtype)
+        np.matmul(matrices, columns.reshape(size, count, -1).swapaxes(0, 1), out=products.swapaxes(0, 1))
+        return products.reshape(outputs, -1)
+    runs = xp.permute_dims(xp.reshape(columns, (size, count, -1)), (1, 0, 2))
+    return xp.reshape(xp.permute_dims(xp.asarray(matrices) @ runs, (1, 0, 2)), (outputs, -1))
 
 
 def diagonal_of(a: Any) -> Any:
