@@ -63,6 +63,8 @@ class Field:
         if z.shape[1] <= 256 or not isinstance(z, np.ndarray):
             return self.evaluate(z, namespace(z))
         blocks = block_slices(z.shape[1], self.features.size)
+        if len(blocks) == 1:
+            return self.evaluate(z, np)
         if len(blocks) < 16:  # too little work to pay for threads
             return np.hstack([self.evaluate(z[:, block], np) for block in blocks])
         groups = [slice(block.start, block.start + 8 * blocks[0].stop) for block in blocks[::8]]

@@ -16,11 +16,11 @@ from sdefit.model.roots import diagonal_of
 _DRIFT_CHANGE = 0.1  # of a half step's move; for a relaxation rate θ this is θh
 _DIFFUSION_CHANGE = 0.3
 _NOISY = 2 / 3  # the noise's share of a move that hides a second-order error at θh = 0.1
-_HARMLESS = 0.03  # of that error: 0.1% of the signal, even at a resonance of damping ratio 0.05
 _TOLERANCE = 1e-5  # of a state's range, for the error of one refined step
 _REJECT_ABOVE = 4.0  # rejection looks at the noise, so it is kept for gross misjudgements
-_REJECT_REFINED_ABOVE = 1.2  # that estimate hardly does, and it understates the error at a switch
+_REJECT_REFINED_ABOVE = 1.2  # the estimate of a refined step's error hardly does
 _REFINED_COST = 3.0  # in plain steps
+_THRIFT = 2.0  # this much more error is let pass where refining would cost time
 _AUDIT_EVERY = 16  # steps
 
 
@@ -41,7 +41,7 @@ class Pace:
 
     def __init__(self, start: Any, runs: int, span: float, longest: float) -> None:
         self.start, self.runs, self.span, self.longest = start, runs, span, longest
-        self.recent_move = self.range = self.inherited = np.zeros((start.shape[0], runs))
+        self.recent_move = self.recent_error = self.range = self.inherited = np.zeros((start.shape[0], runs))
         self._a: Any = None
         self._until_audit = 0
 
@@ -66,13 +66,14 @@ class Pace:
         if not np.count_nonzero(self.reach > kick):
             return False
         strain = np.square(self.change / self.reach * (self.h / _DRIFT_CHANGE))
-        error = np.minimum(strain, 1) - _HARMLESS
-        shows = error * np.maximum(self.size(self.step.b) * (self.h / 2), self.recent_move) > kick
+        # A plain step is blind to a switch in its second half, so one that was met lately is remembered.
+        error = self.recent_error = np.maximum(np.fmin(strain, 1), 0.99 * self.recent_error)
+        error_size = error * np.maximum(self.size(self.step.b) * (self.h / 2), self.recent_move)
+        dear = strain > _REFINED_COST * self.h / self.room  # plain steps would cost more than refined ones
+        shows = error_size > np.where(dear, kick, _THRIFT * kick)
         if not np.count_nonzero(shows):
             return False
-        # A state with no noise of its own, such as a position, may inherit enough through its drift. That
-        # is worth finding out only where plain steps would be the cheaper.
-        dear = strain > _REFINED_COST * self.h / self.room
+        # A state with no noise of its own, such as a position, may inherit enough through its drift.
         if not np.count_nonzero(shows & dear):
             if not self._until_audit:
                 found = self.size(noise_in_drift()) / math.sqrt(self.h)
