@@ -1,6 +1,6 @@
 """How often 90% intervals hold the truth, over repeated fits to small data sets.
 
-python benchmarks/coverage.py paths|snapshots|sparse-snapshots [FITS]
+python benchmarks/intervals.py paths|snapshots|sparse-snapshots [FITS]
 """
 
 import sys
