@@ -1,5 +1,7 @@
 """Linear models with hidden states and delays, whose every forecast has a closed form."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.linalg import solve_continuous_lyapunov
 
@@ -37,6 +39,7 @@ def linear(matrix, inlet, noise, *, n_hidden=0, delays=None, sensor=0.0, doubt=1
     errors = [0.01 * sensor**2 for sensor in sensors]
     record = Record("transition", "constant", "soft", 1, 4000, {"diffusion": "constant"}, {}, sensors, errors)
     full = LearnedSDE(names, Field(basis, weights, slope, factor), noisy, np.zeros(size), support, record)
+    full = replace(full, readings=np.delete(support, range(1 + n, 1 + size), axis=0))
     return with_hidden_states(full, n_hidden, np.zeros(d) if delays is None else delays)
 
 

@@ -10,6 +10,7 @@ from sdefit.terms.basis import Basis, Products
 from sdefit.terms.kernels import Kernels
 from sdefit.terms.polynomials import Monomial, Monomials
 from sdefit.terms.radial import KERNELS
+from sdefit.terms.ridges import Ridges
 from sdefit.terms.waves import Waves
 
 
@@ -19,7 +20,8 @@ def random_model(*, products=False, kernel="gaussian"):
     support = rng.normal(size=(4, 50))
     monomials = np.array([[0, 0, 0], [2, 0, 0], [3, 4, 0]])
     kernels = Kernels(KERNELS[kernel], rng.normal(size=(5, 4)), rng.random((5, 4)))
-    basis = Basis(Domain.around(support, 2), (Monomials(monomials), kernels, Waves(rng.random((1, 2)))))
+    groups = Monomials(monomials), kernels, Waves(rng.random((1, 2))), Ridges(rng.normal(size=(2, 5)))
+    basis = Basis(Domain.around(support, 2), groups)
 
     def field(features, outputs):
         weights = 0.1 * rng.normal(size=(outputs, features.size))

@@ -19,6 +19,7 @@ from sdefit.model.density import ForecastDensity, density_errors
 from sdefit.model.hidden import load
 from sdefit.model.intervals import Interval
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.live import LiveFilter
 from sdefit.model.score import Score
 from sdefit.model.sde import SDE, ExtrapolationWarning
 from sdefit.model.states import StateEstimate
@@ -40,6 +41,7 @@ __all__ = [
     "ForecastDensity",
     "Interval",
     "LearnedSDE",
+    "LiveFilter",
     "Names",
     "Plan",
     "Sampled",

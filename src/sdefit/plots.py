@@ -126,7 +126,7 @@ def memory(model: SDE, runs: Runs, *, ax: Axes | None = None) -> Axes:
     residuals = Residuals.of(Dynamics.of(model, experiments), experiments)
     if not (residuals and residuals.echoes):
         raise ValueError("runs has too few consecutive steps to show memory; pass longer tracked paths")
-    draw_memory(ax := axes_or_new(ax), residuals.echoes, residuals.dynamics.names)
+    draw_memory(ax := axes_or_new(ax), residuals.echoes, residuals.dynamics.measured)
     return ax
 
 
@@ -139,7 +139,7 @@ def _fan(model: SDE, run: Runs, state: Column, rng: Seed, uncertainty: bool) -> 
     if len(runs) > 1:
         raise ValueError(f"run must be one Experiment, but there are {len(runs)}; pick one, as in runs[0]")
     dynamics = Dynamics.of(model, runs)
-    index = index_of(state, dynamics.names.state, "state")
+    index = index_of(state, dynamics.measured.state, "state")
     return Fan.of(dynamics, runs[0], rng, uncertainty), index
 
 

@@ -8,7 +8,9 @@ from scipy.integrate import solve_ivp
 from scipy.stats import norm
 
 import sdefit
+from sdefit.data.controls import as_control
 from sdefit.decisions.rollout import Problem, Rollout
+from sdefit.model.starts import Start
 from sdefit.systems import CONTROLLED_DUBINS
 
 A, B, NOISE = np.array([[0, 1], [-1, -0.4]]), np.array([[0.0], [1.0]]), np.diag([0.01, 0.04])
@@ -90,7 +92,13 @@ def test_variance_finds_the_closed_form():
 def test_the_adjoint_matches_finite_differences(risk):
     problem = Problem(random_model(d=2), squares, effort, np.full(2, -2.0), np.full(2, 2.0), risk, 0.7, 0.2)
     rng = np.random.default_rng(0)
-    rollout = Rollout(problem, rng.normal(size=(500, 2)), np.array([1, 1.2, 2]), 0.2, rng)
+    rollout = Rollout(
+        problem,
+        Start(problem.model, rng.normal(size=(500, 2)), as_control(None), None),
+        np.array([1, 1.2, 2]),
+        0.2,
+        rng,
+    )
     controls = rng.uniform(-1, 1, (2, 2))
     nudges = 1e-5 * np.eye(4).reshape(4, 2, 2)
     expected = [(rollout.run(controls + h).value - rollout.run(controls - h).value) / 2e-5 for h in nudges]
@@ -100,7 +108,13 @@ def test_the_adjoint_matches_finite_differences(risk):
 def test_a_sample_of_the_paths_gives_nearly_the_same_gradient(monkeypatch):
     problem = Problem(random_model(), squares, effort, np.full(1, -2.0), np.full(1, 2.0), "cvar", 1, 0.05)
     rng, controls = np.random.default_rng(0), np.array([[1.0], [-1.5]])
-    rollout = Rollout(problem, np.zeros((1000, 2)), np.array([1, 1.5, 2]), 0.2, rng)
+    rollout = Rollout(
+        problem,
+        Start(problem.model, np.zeros((1000, 2)), as_control(None), None),
+        np.array([1, 1.5, 2]),
+        0.2,
+        rng,
+    )
     expected = rollout.gradient(rollout.run(controls))
     monkeypatch.setattr("sdefit.decisions.rollout._GRADIENT_WORK", 1000)
     assert_allclose(rollout.gradient(rollout.run(controls)), expected, rtol=0.05)

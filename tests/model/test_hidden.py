@@ -4,12 +4,14 @@ import pickle
 
 import numpy as np
 import pytest
+from handmade import random_model
 from lags import INLET, SERIES, linear, logged, step_response, two_lags
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import expm, solve_continuous_lyapunov
 
 import sdefit
 from sdefit import SDE, Experiment, ExtrapolationWarning, Feedback, LearnedSDE, Sampled
+from sdefit.model.hidden import with_hidden_states
 
 TIMES = np.linspace(0, 4, 41)
 NOISY = {"delay": 0.33, "noise": (0.01, 0.2), "sensor": 0.05}
@@ -158,3 +160,67 @@ def test_a_hidden_state_that_leaves_the_data_is_named():
 def test_bad_starts_are_named(x0, control, message):
     with pytest.raises(ValueError, match=message):
         two_lags(0.3).simulate(x0, TIMES, control=control)
+
+
+def followed(model, run, **options):
+    live, controls = model.live_filter(**options), run.control(run.times)
+    laws = [live.update(*row) for row in zip(run.times, run.states[0], controls, strict=True)]
+    return [np.array(part) for part in zip(*laws, strict=True)]
+
+
+@pytest.mark.parametrize("hold", ["previous", "linear"])
+@pytest.mark.parametrize("delay", [0.0, 0.04, 0.3, 0.33])
+def test_the_live_filter_agrees_with_the_whole_one(delay, hold):
+    model = two_lags(**NOISY | {"delay": delay})
+    run = logged(model, rows=60)[0]
+    readings = np.where(np.isin(np.arange(60), [0, 5, 6, 30])[:, None], np.nan, run.states)
+    rows = np.delete(np.arange(60), range(40, 50))
+    control = Sampled(run.times[rows], run.control.values[rows], hold)
+    run = Experiment.from_paths(run.times[rows], readings[:, rows], control=control)
+    (mean, covariance), expected = followed(model, run, hold=hold), model.filter(run)
+    assert_allclose(mean[1:], expected.mean[0, 1:], atol=1e-4)
+    assert_allclose(covariance[1:], expected.covariance[0, 1:], atol=1e-5)
+
+
+def test_the_live_filter_agrees_on_a_nonlinear_model():
+    model = with_hidden_states(random_model(n=3), 1, [0.13])
+    run = logged(model, rows=100)[0]
+    (mean, covariance), expected = followed(model, run), model.filter(run)
+    assert_allclose(mean, expected.mean[0], atol=0.02)
+    assert_allclose(covariance, expected.covariance[0], rtol=0.1, atol=2e-3)
+
+
+def test_a_live_control_may_be_set_after_the_estimate():
+    live = SDE(lambda t, x, u: u - x, lambda t, x, u: [[0.0]]).live_filter(x0=[0.0])
+    live.update(0, np.nan, 0)
+    live.set_control(2)
+    assert live.update(1, np.nan).mean == pytest.approx([2 - 2 / np.e])
+    for row, message in [((1, 0), "later"), ((2, [0, 0]), "reading"), ((2, 0, np.nan), "control")]:
+        with pytest.raises(ValueError, match=message):
+            live.update(*row)
+    assert live.update(2, np.nan).mean == pytest.approx([2 - 2 / np.e**2])
+
+
+def test_a_score_lets_the_first_rows_find_the_hidden_states():
+    model, control = two_lags(0.33, sensor=1e-3), Sampled([0, 2, 4], [0, 1])
+    states = model.simulate([0, 1.5], TIMES, control=control, n_paths=1).states
+    readings = np.random.default_rng(0).normal(states, 1e-3)
+    assert model.score(Experiment.from_paths(TIMES, readings, control=control)).rmse["x"] < 3e-3
+
+
+def test_the_true_model_scores_its_floor_on_a_population():
+    model = two_lags(**NOISY)
+    score = model.score(logged(model, rows=30, paths=400)[0])
+    assert score.coverage == pytest.approx(0.9, abs=0.04)
+    assert score.law_distance < 2.5 * score.law_floor
+
+
+@pytest.mark.parametrize("of", ["individual", "mean"])
+@pytest.mark.parametrize("after", [0.0, Feedback(lambda t, x: 0 * x)])
+def test_intervals_from_a_history(of, after):
+    exact = step_response(TIMES - 0.65) - step_response(TIMES - 1.45)
+    history = Experiment.from_paths(TIMES[:11], exact[:11], control=Sampled([0, 0.2, 1], [0, 1]))
+    model = two_lags(0.45, sensor=1e-3)
+    low, high = model.forecast_interval(history, TIMES[10::10], control=after, of=of, n_paths=320)
+    assert_allclose([low[:, 0], high[:, 0]], [exact[10::10]] * 2, atol=0.015)
+    assert (high > low)[1:].all()

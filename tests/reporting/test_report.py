@@ -236,7 +236,7 @@ def test_fit_warns_and_report_judges_from_the_command_line(capsys):
     position = stationary(OSCILLATOR, 0.1, 1200)[0, :, 0]
     table = np.column_stack([np.arange(1200) / 10, position, np.full(1200, 2)])
     np.savetxt("log.csv", table, delimiter=",", header="t,x,valve", comments="")
-    assert command("fit log.csv --time t --state x --control valve -o model.npz") == 0
+    assert command("fit log.csv --time t --state x --control valve --hidden 0 -o model.npz") == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert printed.index("method:") < printed.index("hidden state") < printed.index("valve (always 2) never")
     assert command("report model.npz log.csv --refit -o page.html") == 0

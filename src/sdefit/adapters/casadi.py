@@ -1,5 +1,6 @@
 """A learned model as CasADi functions of native expressions, which it can differentiate and compile."""
 
+import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -31,11 +32,22 @@ class Functions(NamedTuple):
 
 
 def to_casadi(model: LearnedSDE) -> Functions:
-    """The model's coefficients, equal to its own inside and outside the training data."""
+    """The model's coefficients, equal to its own inside and outside the training data.
+
+    Hidden states follow the measured ones in `x`. A function has no memory, so `u` is the control as it
+    acts; a model with delays warns of that.
+    """
     if not isinstance(model, LearnedSDE):
         raise ValueError("only a model from fit can be converted; write a handwritten one in CasADi itself")
     if model.departure:
         raise ValueError("a drawn model cannot be converted; pass the model that it was drawn from")
+    if model.delays.any():
+        warnings.warn(
+            f"these functions take the control as it acts, so delay it yourself by {model.delays.tolist()}; "
+            "pass model.full to say that you do",
+            stacklevel=2,
+        )
+    model = model.full
     sizes = {"t": 1, "x": model.domain.n_states, "u": model.domain.n_controls}
     t, x, u = inputs = [casadi.SX.sym(name, size) for name, size in sizes.items()]
     z = casadi.vcat(in_input_order(t, [x], [u]))

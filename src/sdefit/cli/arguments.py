@@ -118,16 +118,22 @@ class Start:
     ----------
     x0
         The initial state, as in 0,1.5; or a table, to start from its observations.
+    history
+        In place of --x0: a log to go on from. It gives the hidden states, and the control before a delay.
     select
         Which value of the --experiment column to take.
     seed
         The same seed gives the same result.
     """
 
-    x0: Annotated[str, Parameter(name="--x0", allow_leading_hyphen=True)]
+    x0: Annotated[str | None, Parameter(name="--x0", allow_leading_hyphen=True)] = None
+    history: Path | None = None
     select: Values = None
     seed: Seed = 0
     layout: Layout = NO_LAYOUT
+
+
+NO_START = Start()
 
 
 def _split(text: str) -> list[str]:

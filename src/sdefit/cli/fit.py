@@ -1,7 +1,7 @@
 """`sdefit fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -28,6 +28,8 @@ def fit(
     diffusion: Structure = "auto",
     constraint: Constraint = "soft",
     kernel: str = "gaussian",
+    hidden: str = "auto",
+    time_dependent: Literal["auto", "true", "false"] = "auto",
     stream: Annotated[bool | None, Parameter(negative="--no-stream")] = None,
     scheduler: str | None = None,
     device: Device = "cpu",
@@ -48,6 +50,10 @@ def fit(
         How the diffusion is kept positive.
     kernel
         gaussian or matern.
+    hidden
+        How many states no sensor reads, or auto to find out.
+    time_dependent
+        Whether the dynamics may change with time.
     stream
         Whether to read tracked paths a piece at a time. The default for large Parquet inputs.
     scheduler
@@ -63,6 +69,10 @@ def fit(
     if output.suffix.lower() in TABLE_FILES:  # as after `-o *.csv`, where the shell takes the first
         raise ValueError(f"--output {output} is the name of a table; save the model as, say, model.npz")
     check_choice("--kernel", kernel, tuple(KERNELS))
+    if hidden != "auto" and not hidden.isdecimal():
+        raise ValueError(f"--hidden must be auto or a count of states, such as 0 or 2, not {hidden!r}")
+    options: dict[str, Any] = {} if hidden == "auto" else {"hidden": int(hidden)}
+    options |= {} if time_dependent == "auto" else {"time_dependent": time_dependent == "true"}
     device_namespace(device)
     if stream is None:
         by_steps = not columns.snapshots and method in ("auto", "transition")
@@ -78,6 +88,7 @@ def fit(
             kernel=kernel,
             executor=executor,
             device=device,
+            **options,
         )
     model.save(output)
     say(model.summary())

@@ -6,6 +6,7 @@ import numpy as np
 from cyclopts import Parameter
 
 from sdefit.cli.arguments import (
+    NO_START,
     Bounds,
     ControlOutput,
     ControlTimes,
@@ -31,7 +32,7 @@ def plan(
     model: ModelFile,
     /,
     *,
-    start: Start,
+    start: Start = NO_START,
     target: Annotated[str, Parameter(allow_leading_hyphen=True)],
     bounds: Bounds = None,
     times: ControlTimes = None,
@@ -97,6 +98,7 @@ def plan(
             n_paths=paths,
             rng=start.seed,
         )
+    scenario.describe()
     _show(best, learned)
     if output:
         write_control(best.control, learned.names, output)
@@ -112,7 +114,11 @@ def _goal(target: str, scale: str | None, model: LearnedSDE) -> tuple[Array, Arr
         raise ValueError(
             f"--target must be a number, or _ for free, for each of {', '.join(names)}; not {target!r}"
         )
-    sizes = model.domain.scale[model.domain.states] if scale is None else np.array(numbers(scale) or [])
+    sizes = (
+        model.domain.scale[model.domain.states][: len(names)]
+        if scale is None
+        else np.array(numbers(scale) or [])
+    )
     if len(sizes) not in (1, len(names)) or not ((sizes > 0) & (sizes < np.inf)).all():
         raise ValueError(f"--scale must be a positive number, once or for each of {', '.join(names)}")
     return as_floats(goal, "--target"), wanted / sizes**2

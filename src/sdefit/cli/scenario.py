@@ -1,4 +1,4 @@
-"""What a forecast starts from: `--x0`, `--times` and `--control`, as numbers or from tables."""
+"""What a forecast starts from: `--x0` or `--history`, `--times` and `--control`."""
 
 import os
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import numpy as np
 
 from sdefit.cli.arguments import NO_LAYOUT, Start
 from sdefit.cli.outputs import TABLE_SUFFIXES, check_output
+from sdefit.cli.terminal import say
 from sdefit.cli.values import numbers, parse_times
 from sdefit.compute.arrays import Array, as_floats
 from sdefit.data.controls import Constant, Control, as_control
@@ -21,40 +22,61 @@ _DEFAULT_TIMES = 101
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
-    """The options as they were typed. Those for tables apply to `--x0` and to `--control`."""
+    """The options as they were typed. Those for tables apply to each table."""
 
     model: LearnedSDE
     start: Start
     times: str | None
     control: str | None = None
 
+    def __post_init__(self) -> None:
+        if (self.start.x0 is None) == (self.start.history is None):
+            raise ValueError(
+                "give either --x0, a state or a table of them, or --history, a log to go on from"
+            )
+
+    def describe(self) -> None:
+        """Say what the model has that the tables do not show."""
+        for line in (lines := self.model.record.unseen(self.model.names)):
+            say(line)
+        if lines and self.start.history is None:
+            say("What came before the start is assumed; give a log with --history to use the real past.")
+
     def check_files(self, model_file: Path, output: Path | None) -> None:
         """Refuse a bad output, or options for tables where there is no table."""
         named = [Path(text) for text in (self.start.x0, self.control) if text and numbers(text) is None]
+        named += [self.start.history] if self.start.history else []
         if output:
             check_output(output, [model_file, *filter(os.path.exists, named)], TABLE_SUFFIXES)
         if not named and (self.start.select or self.start.layout != NO_LAYOUT):
             raise ValueError("the options for columns and files need a table, as for --x0; leave them out")
 
-    def without_control(self) -> tuple[Array, Array]:
-        """The initial states (Q, n) and the times, for a command that chooses the control."""
+    def without_control(self) -> tuple[Array | Experiment, Array]:
+        """The initial states (Q, n) or the history, and the times, for a command that chooses the control."""
         states, times, _ = self._start(None, read_control=False)
         return states, times
 
-    def with_control(self) -> tuple[Array, Array, Control]:
-        """The initial states (Q, n), the times, and `--control` or else the control of `--x0`'s table."""
+    def with_control(self) -> tuple[Array | Experiment, Array, Control]:
+        """The start, the times, and `--control` or else the control of the start's table."""
         control, logged = self._given_control()
         states, times, runs = self._start(logged, read_control=control is None)
-        return states, times, control or self._control_of(runs)
+        return states, times, control or self._control_of(runs, times)
 
-    def _start(self, logged: Array | None, *, read_control: bool) -> tuple[Array, Array, list[Experiment]]:
+    def _start(
+        self, logged: Array | None, *, read_control: bool
+    ) -> tuple[Array | Experiment, Array, list[Experiment]]:
         """Times are `--times`, or else those `logged` with the control, of `--x0`, or of the training."""
         names, domain = self.model.names, self.model.domain
         times = logged if self.times is None else parse_times(self.times, names)
-        if (state := _one_each(self.start.x0, "--x0", names.state)) is not None:
+        if self.start.x0 is None:
+            return self._from_history(times)
+        whole = self.model.full.names.state
+        given = whole if len(numbers(self.start.x0) or ()) == len(whole) else names.state
+        if (state := _one_each(self.start.x0, "--x0", given)) is not None:
             states, runs, begin = state[None], [], domain.low[TIME] if times is None else times[0]
         else:
-            runs = _from_observation(self._read_x0(read_control), -np.inf if times is None else times[0])
+            table = self._read(Path(self.start.x0), "--x0", read_control)
+            runs = _from_observation(table, -np.inf if times is None else times[0])
             states = np.vstack([run.states[:, 0] if run.tracked else run.samples[0] for run in runs])
             begin = runs[0].times[0]
         if times is None:
@@ -65,11 +87,33 @@ class Scenario:
             times = np.union1d(begin, times[times > begin])  # the log takes over at the first observation
         return states, times, runs
 
-    def _read_x0(self, read_control: bool) -> list[Experiment]:
+    def _from_history(self, times: Array | None) -> tuple[Experiment, Array, list[Experiment]]:
+        """The log up to the first of `--times`, or else the whole of it."""
+        assert self.start.history
+        log, *others = self._read(self.start.history, "--history", True)
+        if others or not log.tracked:
+            raise ValueError("--history must be one record, or tracked paths that share their times")
+        first, end = log.times[[0, -1]]
+        if times is None:
+            times = np.linspace(end, end + (end - first), _DEFAULT_TIMES)
+        elif self.times is None and times[0] < end < times[-1]:
+            times = np.union1d(end, times[times > end])
+        rounding = 1e-9 * (times[-1] - first)
+        if not first - rounding <= times[0] <= end + rounding:
+            raise ValueError(
+                f"--history runs from {first:.10g} to {end:.10g}, so --times must start in that span, "
+                f"not at {times[0]:.10g}"
+            )
+        rows = int(np.searchsorted(log.times, times[0] - rounding))
+        last = log.states[:, rows : rows + 1] * (1 if log.times[rows] <= times[0] + rounding else np.nan)
+        readings = np.concatenate([log.states[:, :rows], last], axis=1)
+        return replace(log, times=np.append(log.times[:rows], times[0]), observations=readings), times, [log]
+
+    def _read(self, table: Path, flag: str, read_control: bool) -> list[Experiment]:
         names = self.model.names if read_control else replace(self.model.names, control=())
-        runs = self.start.layout.read(Path(self.start.x0), like=names)
-        check_same_system(names, runs[0].names, f"--x0 {self.start.x0}")
-        label = _chosen((run.label for run in runs), self.start.select, "--x0")
+        runs = self.start.layout.read(table, like=names)
+        check_same_system(names, runs[0].names, f"{flag} {table}")
+        label = _chosen((run.label for run in runs), self.start.select, flag)
         return [run for run in runs if run.label == label]
 
     def _given_control(self) -> tuple[Control | None, Array | None]:
@@ -87,8 +131,8 @@ class Scenario:
         control, times = controls[_chosen(controls, self.start.select, "--control")]
         return control, times if len(times) > 1 else None
 
-    def _control_of(self, runs: list[Experiment]) -> Control:
-        if not runs:
+    def _control_of(self, runs: list[Experiment], times: Array) -> Control:
+        if not runs or (self.start.history and times[-1] - runs[0].times[-1] > 1e-9 * np.ptp(times)):
             names = ", ".join(self.model.names.control)
             raise ValueError(f"give --control: a value for each of {names}, or a table of them")
         values = {tuple(run.control.value) if isinstance(run.control, Constant) else run for run in runs}

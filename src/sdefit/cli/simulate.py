@@ -3,6 +3,7 @@
 import numpy as np
 
 from sdefit.cli.arguments import (
+    NO_START,
     Count,
     ModelFile,
     OptionalOutput,
@@ -26,7 +27,7 @@ def simulate(
     model: ModelFile,
     /,
     *,
-    start: Start,
+    start: Start = NO_START,
     times: Values = None,
     control: Values = None,
     output: OptionalOutput = None,
@@ -64,7 +65,8 @@ def simulate(
             states,
             grid,
             control=held,
-            n_paths=paths or max(_DEFAULT_PATHS, len(states)),
+            n_paths=paths
+            or max(_DEFAULT_PATHS, len(states.states if isinstance(states, Experiment) else states)),
             rng=start.seed,
             uncertainty=uncertainty,
             executor=executor,
@@ -72,6 +74,7 @@ def simulate(
         )
         if output:
             write_table(path_frames(forecast), output)
+    scenario.describe()
     say(_summary(forecast))
     if output:
         say(f"saved to {output}")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sdefit.cli.arguments import (
+    NO_START,
     Bounds,
     ControlOutput,
     ControlTimes,
@@ -26,7 +27,7 @@ def suggest(
     model: ModelFile,
     /,
     *,
-    start: Start,
+    start: Start = NO_START,
     bounds: Bounds = None,
     times: ControlTimes = None,
     safe_box: Values = None,
@@ -62,6 +63,7 @@ def suggest(
             n_paths=paths,
             rng=start.seed,
         )
+    scenario.describe()
     say(_changes(best.control, learned.names))
     say(best)
     if output:

@@ -37,8 +37,8 @@ class Delayed(OpenLoop):
         return values
 
     def breaks(self, times: Array) -> Array:
-        since = max(self.since, self.start - self.delays.max())
-        spans = (self.past, since, self.start), (self.control, self.start, times[-1] - self.delays.min())
+        first, last = max(self.since, times[0] - self.delays.max()), times[-1] - self.delays.min()
+        spans = (self.past, first, self.start), (self.control, max(first, self.start), last)
         sent = [np.append(a, source.breaks(np.array([a, b]))) if a < b else [a] for source, a, b in spans]
         slack = 1e-9 * float(times[-1] - times[0]) + 4 * float(np.spacing(abs(times[-1])))
         felt = snap(np.add.outer(np.concatenate(sent), self.delays).ravel(), times, slack)
@@ -105,12 +105,16 @@ def delayed(control: Control, delays: Array, times: Array, x: Array, past: Exper
         before = Delayed(Constant(0 * delays), delays, earlier, since, start)
         return DelayedFeedback(control.function, before=before)
     assert isinstance(control, OpenLoop)
-    late = Delayed(control, delays, earlier, since, start)
-    if not (len(times) > 1 and _holds(control) and _holds(earlier)):
-        return late
-    edges = np.union1d(times[[0, -1]], late.breaks(times))  # the simulator is faster with a held record
-    values = late.series((edges[:-1] + edges[1:]) / 2)
-    return Sampled(edges, values if late.n_paths else values[0])
+    return Delayed(control, delays, earlier, since, start)
+
+
+def as_record(control: Control, times: Array) -> Control:
+    """A delayed control that only ever jumps, as a record over `times`, which simulates faster."""
+    if not (isinstance(control, Delayed) and len(times) > 1 and _holds(control.control, control.past)):
+        return control
+    edges = np.union1d(times[[0, -1]], control.breaks(times))
+    values = control.series((edges[:-1] + edges[1:]) / 2)
+    return Sampled(edges, values if control.n_paths else values[0])
 
 
 def acting_along(run: Experiment, delays: Array) -> Control:
@@ -127,5 +131,5 @@ def _as_sent(run: Experiment) -> OpenLoop:
     return Sampled(run.times, values.reshape(len(run.states), len(run.times), -1), "linear")
 
 
-def _holds(control: Control) -> bool:
-    return isinstance(control, Constant) or (isinstance(control, Sampled) and control.hold == "previous")
+def _holds(*controls: Control) -> bool:
+    return all(isinstance(u, Constant) or (isinstance(u, Sampled) and u.hold == "previous") for u in controls)

@@ -14,7 +14,9 @@ from sdefit.data.controls import ControlLike, Feedback, as_control
 from sdefit.data.experiment import Experiment
 from sdefit.decisions.grids import checked_times, subdivide
 from sdefit.decisions.measures import MEASURES, Estimate, check_tail, standard_error, threshold
-from sdefit.model.sde import SDE, UNCERTAIN_MODELS, check_model, warn_outside
+from sdefit.model.draws import UNCERTAIN_MODELS
+from sdefit.model.sde import SDE, check_model, warn_outside
+from sdefit.model.starts import Origin
 
 Loss: TypeAlias = Callable[[Array], ArrayLike]
 RunningCost: TypeAlias = Callable[[float, Array, Array], ArrayLike]
@@ -45,7 +47,7 @@ class Assessment:
 
 def assess(
     model: SDE,
-    x0: ArrayLike,
+    x0: Origin,
     times: ArrayLike,
     *,
     loss: Loss | None = None,

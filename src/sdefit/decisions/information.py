@@ -8,10 +8,11 @@ from sdefit.compute.arrays import Array
 from sdefit.compute.limits import MAX_INNER_STEPS
 from sdefit.compute.parallel import check_cancelled
 from sdefit.data.domain import stack_inputs
-from sdefit.decisions.grids import steps_between
+from sdefit.decisions.grids import Schedule
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.roots import diagonal_of
+from sdefit.model.starts import Start
 from sdefit.model.stepping import Scheme
 
 STUDIED_PATHS = 8  # for each control, of those that are rehearsed
@@ -37,12 +38,12 @@ class Outcome:
 
 
 class Rehearsal:
-    """Paths from `starts` (P, n), each under a drawn model, that meet the same noise under every control."""
+    """Paths from `start`, each under a drawn model, that meet the same noise under every control."""
 
     def __init__(
         self,
         ensemble: Ensemble,
-        starts: Array,
+        start: Start,
         knots: Array,
         step: float,
         box: tuple[Array, Array],
@@ -52,10 +53,12 @@ class Rehearsal:
             raise ValueError(
                 f"times span over {MAX_INNER_STEPS:,} steps of {step:.3g}; shorten the experiment"
             )
-        self.scheme, self.starts, self.seed = Scheme(ensemble), starts, rng.integers(2**63)
+        self.scheme, self.starts, self.seed = Scheme(ensemble), start.states, rng.integers(2**63)
         domain = ensemble.model.domain
-        self.low, self.high, self.scale = (row[:, None] for row in (*box, domain.scale[domain.states]))
-        self.times, self.pieces = steps_between(knots, min(step, np.ptp(knots) / _STUDIED_TIMES))
+        scale = domain.scale[domain.states][: len(box[0])]  # the box is on the measured states
+        self.low, self.high, self.scale = (row[:, None] for row in (*box, scale))
+        self.schedule = Schedule(start, knots, min(step, np.ptp(knots) / _STUDIED_TIMES), domain.n_controls)
+        self.times = self.schedule.times
         middles = knots[0] + (np.arange(_STUDIED_TIMES) + 0.5) * np.ptp(knots) / _STUDIED_TIMES
         self.repeats = np.diff(np.searchsorted(middles, self.times))
 
@@ -63,10 +66,11 @@ class Rehearsal:
         """Try each of `controls` (C, pieces, d)."""
         rng, count, paths = np.random.default_rng(self.seed), len(controls), len(self.starts)
         x, inputs = np.tile(self.starts.T, count), []
-        excursions = self._past_the_walls(x, 0.0)
+        excursions = self._past_the_walls(x, np.zeros((len(x), 1)))
         for k, h in enumerate(np.diff(self.times).tolist()):
             check_cancelled()
-            t, u = float(self.times[k]), np.repeat(controls[:, self.pieces[k]].T, paths, axis=1)
+            acting = np.broadcast_to(self.schedule.acting(controls, k), (count, controls.shape[2], paths))
+            t, u = float(self.times[k]), acting.swapaxes(0, 1).reshape(-1, count * paths)
             noise = np.tile(rng.standard_normal((2, len(x), paths)), count)
             step = self.scheme.step(t, h, x, lambda t, x, u=u: u, noise)  # type: ignore[misc]
             z = stack_inputs(t + h / 2, x + step.move, u).reshape(-1, count, paths)
@@ -76,7 +80,8 @@ class Rehearsal:
             excursions = np.maximum(excursions, self._past_the_walls(x, stray))
         return Outcome(np.stack(inputs, axis=3), np.nan_to_num(excursions, nan=1e100).reshape(count, paths))
 
-    def _past_the_walls(self, x: Array, stray: Array | float) -> Array:
+    def _past_the_walls(self, x: Array, stray: Array) -> Array:
+        x, stray = x[: len(self.low)], stray[: len(self.low)]
         return np.asarray(((np.maximum(self.low - x, x - self.high) + stray) / self.scale).max(0))
 
 
@@ -88,7 +93,10 @@ class Information:
     """
 
     def __init__(self, model: LearnedSDE, n_paths: int, span: float) -> None:
-        self.model, self.n_paths, self.interval = model, n_paths, span / _STUDIED_TIMES
+        self.model, self.n_paths, self.interval = model.full, n_paths, span / _STUDIED_TIMES
+        self.sensors = model.sensor_noise
+        if model.n_hidden:  # taken to be read as well as the measured states and the control tell them
+            self.sensors = np.append(self.sensors, np.linalg.norm(model.hidden_law(True).factor, axis=1))
         field = model.drift_field
         on_data = field.features.values(model.support[:, :500])
         self.directions = []
@@ -102,7 +110,7 @@ class Information:
         finite = np.asarray((np.abs(inputs) < 1e50).all((0, 2, 3)))
         z = np.where(finite[:, None, None], inputs, 0).reshape(len(inputs), -1)
         features, waves = model.drift_field.features.values(z), model.discrepancy.features(z)
-        noise = diagonal_of(model.diffusion_at(z)) + 2 * model.sensor_noise[:, None] ** 2 / self.interval
+        noise = diagonal_of(model.diffusion_at(z)) + 2 * self.sensors[:, None] ** 2 / self.interval
         total = np.zeros(shape[0])
         for i, (directions, size) in enumerate(zip(self.directions, model.discrepancy.sizes, strict=False)):
             loadings = np.vstack([directions.T @ features, size * waves]).T.reshape(*shape, -1)

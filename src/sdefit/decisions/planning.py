@@ -11,18 +11,20 @@ from numpy.typing import ArrayLike
 from sdefit.compute.arrays import Array, Seed, check_choice, check_count
 from sdefit.compute.parallel import serial_blas
 from sdefit.compute.progress import announce
-from sdefit.data.controls import Sampled, as_control
+from sdefit.data.controls import Sampled
+from sdefit.data.experiment import Experiment
 from sdefit.decisions.assessment import Assessment, Loss, RunningCost, assess, checked_horizon
 from sdefit.decisions.grids import search_knots, search_step
 from sdefit.decisions.measures import MEASURES, Estimate, RiskName, check_tail
 from sdefit.decisions.reach import as_bounds, beyond_data
 from sdefit.decisions.rollout import Problem, Rollout, Trial
-from sdefit.model.arguments import as_samples, starting_rows
 from sdefit.model.sde import SDE, check_model, warn_outside
+from sdefit.model.starts import Origin, Start, begin
 
 _ROUGH_PIECES, _ROUGH_STEPS = 10, 20
 _CANDIDATES, _CONTENDERS = 32, 3
 _PATHS_IN_TAIL = 100
+_FRESH_PATHS = 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +54,7 @@ class Plan:
 
 def plan(
     model: SDE,
-    x0: ArrayLike,
+    x0: Origin,
     times: ArrayLike,
     *,
     loss: Loss | None = None,
@@ -71,8 +73,8 @@ def plan(
 
     Parameters
     ----------
-    x0 : (n,) or (Q, n)
-        One state, or samples of the initial law.
+    x0 : (n,), (Q, n) or an Experiment
+        One state, samples of the initial law, or a history that ends at `times[0]`.
     times : (M,)
         The control is held between them. Beyond 100 intervals, neighbours share a value.
     loss : `final states (P, n) -> (P,)`
@@ -93,12 +95,14 @@ def plan(
     count = int(np.clip(_PATHS_IN_TAIL / tail, 2000, 10_000)) if n_paths is None else n_paths
     check_count("n_paths", count, 2)
     problem = Problem(model, loss, running_cost, *as_bounds(bounds, model), risk, risk_weight, tail)
-    starts = starting_rows(as_samples(model.names, x0), as_control(None), count // 2, len(grid), generator)[0]
+    start = begin(model, x0, grid, None, count // 2, generator)
     with serial_blas(), np.errstate(all="ignore"):  # trial controls may blow up; the last one is checked
-        best = _search(problem, generator.permutation(starts), grid, generator)
+        best = _search(problem, start[generator.permutation(count // 2)], grid, generator)
 
     announce("checking the plan on fresh noise")
     control = Sampled(grid, best.step_means(grid)[0].clip(problem.low, problem.high))
+    if model.n_hidden and not isinstance(x0, Experiment):  # or the plan's first value would choose them
+        x0 = begin(model, x0, grid, None, _FRESH_PATHS, generator).states
     fresh = assess(
         model,
         x0,
@@ -107,6 +111,7 @@ def plan(
         running_cost=running_cost,
         control=control,
         tail=tail,
+        n_paths=_FRESH_PATHS,
         rng=generator,
         warn=False,
     )
@@ -118,12 +123,12 @@ def plan(
     return Plan(control, objective, fresh, tuple(findings))
 
 
-def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Generator) -> Sampled:
+def _search(problem: Problem, start: Start, times: Array, rng: np.random.Generator) -> Sampled:
     """Descend from several controls with few pieces, steps and paths, then refine the best."""
     middle = Sampled(times[[0, -1]], [(problem.low + problem.high) / 2])
-    step = search_step(problem.model, starts, middle)
+    step = search_step(start, middle)
     step = np.clip(np.ptp(times) / _ROUGH_STEPS, step, 2 * step)
-    few = starts[: max(len(starts) // 6, 64)]
+    few = start[np.arange(len(start.states))[: max(len(start.states) // 6, 64)]]
     rough = Rollout(problem, few, search_knots(times, _ROUGH_PIECES), step, rng)
     trials, found = map(rough.run, _candidates(problem, rough.knots, rng)), []
     for i, trial in enumerate(heapq.nsmallest(_CONTENDERS, trials, key=lambda trial: trial.value)):
@@ -132,8 +137,8 @@ def _search(problem: Problem, starts: Array, times: Array, rng: np.random.Genera
     contenders = [Sampled(rough.knots, controls) for _, controls in sorted(found, key=lambda pair: pair[0])]
 
     announce("refining the plan")
-    step = search_step(problem.model, starts, contenders[0])
-    fine = Rollout(problem, starts, search_knots(times), step, rng)
+    step = search_step(start, contenders[0])
+    fine = Rollout(problem, start, search_knots(times), step, rng)
     trials = map(fine.run, (control.step_means(fine.knots)[0] for control in contenders))
     return Sampled(fine.knots, _descend(fine, min(trials, key=lambda trial: trial.value), 60)[1])
 

@@ -8,6 +8,7 @@ from sdefit.compute.parallel import block_slices
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import LearnedSDE, leaving, visited_inputs
 from sdefit.model.sde import SDE
+from sdefit.model.starts import whole_of
 from sdefit.terms.radial import exponents
 
 _LEAST_GAP = 0.5  # standard deviations: a hole in the data that is narrower than this does no harm
@@ -57,13 +58,13 @@ def beyond_data(model: SDE, forecast: Experiment) -> list[str]:
     used = np.asarray(model.drift_field.inputs.any(0) | model.diffusion_field.inputs.any(0))
     if not used.any():
         return findings
-    visited = visited_inputs(forecast).swapaxes(0, 1).reshape(len(used), -1)
+    visited = visited_inputs(whole_of(model, forecast)).swapaxes(0, 1).reshape(len(used), -1)
     data, points = (model.domain.standardise(z)[used].T for z in (model.support, visited))
     usual = np.quantile(_gaps(data[::2], data[1::2]), 0.99)
     share = np.mean(_gaps(data, points) > max(1.5 * usual, _LEAST_GAP))
     if share <= 0.1:
         return findings
-    inputs = ", ".join(name for name, flag in zip(model.names.inputs, used, strict=True) if flag)
+    inputs = ", ".join(name for name, flag in zip(model.full.names.inputs, used, strict=True) if flag)
     return [
         *findings,
         f"{share:.0%} of the time, the paths are at combinations of {inputs} far from any in the data",

@@ -13,9 +13,10 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.compute.limits import MAX_SIMULATED_VALUES
 from sdefit.decisions.assessment import Loss, RunningCost, per_path
-from sdefit.decisions.grids import steps_between
+from sdefit.decisions.grids import Schedule
 from sdefit.decisions.measures import MEASURES, Influence, Measured, standard_error, threshold
 from sdefit.model.sde import SDE
+from sdefit.model.starts import Start
 from sdefit.model.stepping import Scheme
 
 _NUDGE = 1e-6  # of an input's range
@@ -62,28 +63,30 @@ class Trial:
 
 
 class Rollout:
-    """Paths from `starts` (P, n) that meet the same noise under every control held between `knots`."""
+    """Paths from `start` that meet the same noise under every control held between `knots`."""
 
     def __init__(
-        self, problem: Problem, starts: Array, knots: Array, step: float, rng: np.random.Generator
+        self, problem: Problem, start: Start, knots: Array, step: float, rng: np.random.Generator
     ) -> None:
-        if 8 * starts.size * (knots[-1] - knots[0]) / step > MAX_SIMULATED_VALUES:
+        if 8 * start.states.size * (knots[-1] - knots[0]) / step > MAX_SIMULATED_VALUES:
             raise ValueError(
                 f"planning with steps of {step:.3g} would exceed the limit of {MAX_SIMULATED_VALUES:,} "
                 "values; shorten the horizon or lower n_paths"
             )
-        self.problem, self.scheme, self.knots = problem, Scheme(problem.model), knots
-        grid, self.pieces = steps_between(knots, step)
-        self.times = grid.tolist()
+        self.problem, self.scheme, self.knots = problem, Scheme(problem.model.full), knots
         # Each start is used twice, with opposite noise, which cancels the error of anything linear.
-        noise = rng.standard_normal((len(self.pieces), 2, *starts.T.shape))
-        self.start, self.noise = np.tile(starts.T, 2), np.concatenate([noise, -noise], axis=3)
+        twice = start[np.tile(np.arange(len(start.states)), 2)]
+        self.schedule = Schedule(twice, knots, step, len(problem.low))
+        self.times, self.pieces = self.schedule.times.tolist(), self.schedule.pieces
+        noise = rng.standard_normal((len(self.pieces), 2, *start.states.T.shape))
+        self.start, self.noise = twice.states.T.copy(), np.concatenate([noise, -noise], axis=3)
+        self.measured = len(self.start) - problem.model.n_hidden
 
     def run(self, controls: Array) -> Trial:
         states = np.empty((len(self.times), *self.start.shape))
         states[0], costs = self.start, np.zeros(self.start.shape[1])
         for k, u in enumerate(controls[self.pieces][:, :, None]):
-            states[k + 1] = self._step(k, states[k], u, self.noise[k])
+            states[k + 1] = self._step(k, states[k], self.schedule.acting(controls, k), self.noise[k])
             if _blown_up(states[k + 1]):
                 return Trial(controls, states, costs, np.inf)
             if self.problem.running_cost is not None:
@@ -116,9 +119,14 @@ class Rollout:
             u = controls[self.pieces[k]]
             if running:
                 adjoint += slopes(partial(self._step_cost, k, k + 1), states[k + 1], u)
-            direct = adjoint[n:] @ weights
-            jacobian = self._jacobian(k, states[k : k + 2], u, self.noise[k][:, :, paths], nudges)
+            direct, acting = adjoint[n:] @ weights, self.schedule.acting(controls, k)
+            acting = acting[:, paths] if acting.shape[1] > 1 else acting
+            jacobian = self._jacobian(k, states[k : k + 2], acting, self.noise[k][:, :, paths], nudges)
             adjoint = np.einsum("ijp,ip->jp", jacobian, adjoint[:n])
+            # A cost is paid on the piece that is sent, but the state moves with the one that acts.
+            sources = self.schedule.sources[k]
+            gradient[sources, range(len(u))] += (sources >= 0) * (adjoint[n:] @ weights)
+            adjoint[n:] = 0
             if running:
                 adjoint += slopes(partial(self._step_cost, k, k), states[k], u)
             gradient[self.pieces[k]] += direct + adjoint[n:] @ weights
@@ -140,19 +148,19 @@ class Rollout:
 
     def _final_cost(self, x: Array, u: Array) -> Array:
         assert self.problem.loss is not None
-        return per_path(self.problem.loss(x.T.copy()), x.shape[1], "loss")
+        return per_path(self.problem.loss(x[: self.measured].T.copy()), x.shape[1], "loss")
 
     def _step_cost(self, k: int, end: int, x: Array, u: Array) -> Array:
         """The trapezoid rule's term for one end of step `k`."""
         assert self.problem.running_cost is not None
-        count = x.shape[1]
-        rate = self.problem.running_cost(self.times[end], x.T.copy(), np.broadcast_to(u.T, (count, len(u))))
+        count, seen = x.shape[1], x[: self.measured].T.copy()
+        rate = self.problem.running_cost(self.times[end], seen, np.broadcast_to(u.T, (count, len(u))))
         return per_path(rate, count, "running_cost") * float(self.times[k + 1] - self.times[k]) / 2
 
     def _jacobian(self, k: int, ends: Array, u: Array, noise: Array, nudges: Array) -> Array:
         """Derivatives (n, n + d, P) of the state after step `k` in the state before it and the control."""
         n, count = ends[0].shape
-        inward = np.where(u > (self.problem.low + self.problem.high) / 2, -1, 1)
+        inward = np.where(u[:, 0] > (self.problem.low + self.problem.high) / 2, -1, 1)
         shifts = nudges * np.concatenate([np.ones(n), inward])
         moved = _shifted(ends[0], u, np.diag(shifts))
         after = self._step(k, moved[:n], moved[n:], np.tile(noise, len(shifts)))
@@ -172,7 +180,7 @@ class Rollout:
         across = _COST_NUDGE * x.std(1) + nudges[:n]
         up = np.concatenate([across, np.clip(self.problem.high - u, 0, 100 * nudges[n:])])
         down = np.concatenate([across, np.clip(u - self.problem.low, 0, 100 * nudges[n:])])
-        moved = _shifted(x, u, np.hstack([np.zeros((size, 1)), np.diag(up), -np.diag(down)]))
+        moved = _shifted(x, u[:, None], np.hstack([np.zeros((size, 1)), np.diag(up), -np.diag(down)]))
         values = cost(moved[:n], moved[n:]).reshape(1 + 2 * size, -1)
         effects = influence(totals + (values[1:] - values[0]))
         slopes = (effects[:size] - effects[size:]) / (up + down)[:, None]
@@ -184,6 +192,6 @@ def _blown_up(values: Array) -> bool:
 
 
 def _shifted(x: Array, u: Array, shifts: Array) -> Array:
-    """States (n, P) over a control (d,), once for each column of `shifts` (n + d, m): (n + d, m P)."""
-    point = np.vstack([x, np.broadcast_to(u[:, None], (len(u), x.shape[1]))])
+    """States (n, P) over a control (d, 1 or P), once for each column of `shifts` (n + d, m): (n + d, m P)."""
+    point = np.vstack([x, np.broadcast_to(u, (len(u), x.shape[1]))])
     return np.asarray(point[:, None] + shifts[:, :, None]).reshape(len(point), -1)

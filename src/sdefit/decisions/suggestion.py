@@ -9,16 +9,18 @@ from numpy.typing import ArrayLike
 from sdefit.compute.arrays import Array, Seed, check_count
 from sdefit.compute.parallel import serial_blas
 from sdefit.compute.progress import announce
-from sdefit.data.controls import Sampled, as_control
+from sdefit.data.controls import Sampled
+from sdefit.data.experiment import Experiment
 from sdefit.decisions.evolution import evolve
 from sdefit.decisions.grids import checked_times, search_knots, search_step
 from sdefit.decisions.information import STUDIED_PATHS, Information, Rehearsal
 from sdefit.decisions.measures import Estimate, cvar, standard_error
 from sdefit.decisions.reach import as_bounds, as_box
-from sdefit.model.arguments import as_samples, starting_rows
+from sdefit.model.arguments import as_samples
 from sdefit.model.draws import Ensemble
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import check_model
+from sdefit.model.starts import Origin, begin
 from sdefit.model.stepping import DivergenceError
 
 USUAL_EXIT_CHANCE = 0.05
@@ -60,7 +62,7 @@ class Suggestion:
 
 def suggest(
     model: LearnedSDE,
-    x0: ArrayLike,
+    x0: Origin,
     times: ArrayLike,
     *,
     bounds: tuple[ArrayLike, ArrayLike],
@@ -81,7 +83,8 @@ def suggest(
     max_exit_chance : float
         The most that the predicted chance may be, for each path, of ever leaving `safe_box`.
     n_paths : int, optional
-        The individuals in the experiment, or in each of its snapshots. By default one for each row of `x0`.
+        The individuals in the experiment, or in each of its snapshots. By default one for each row or path
+        of `x0`.
 
     Raises
     ------
@@ -98,19 +101,20 @@ def suggest(
             f"max_exit_chance must be from {_LEAST_EXIT_CHANCE} to 1, not {max_exit_chance}; "
             "for more safety than that, narrow the safe box"
         )
-    grid, generator, samples = checked_times(times), np.random.default_rng(rng), as_samples(model.names, x0)
+    grid, generator = checked_times(times), np.random.default_rng(rng)
+    start = begin(model, x0, grid[:1], None, _CHECK_PATHS, generator)[generator.permutation(_CHECK_PATHS)]
+    samples = x0.states if isinstance(x0, Experiment) else as_samples(model.names, x0, model.n_hidden)
     count = len(samples) if n_paths is None else n_paths
     check_count("n_paths", count)
-    (low, high), box = as_bounds(bounds, model), as_box(safe_box, samples.shape[1])
+    (low, high), box = as_bounds(bounds, model), as_box(safe_box, len(model.names.state))
     knots, information = search_knots(grid), Information(model, count, grid[-1] - grid[0])
     shape = (len(knots) - 1, len(low))
-    starts = generator.permutation(starting_rows(samples, as_control(None), _CHECK_PATHS, 1, generator)[0])
     jolts = Sampled(knots, np.where(generator.random(shape) < 0.5, low, high))
-    step = search_step(model, starts, jolts)
+    step = search_step(start, jolts)
 
     def rehearsal(paths: int) -> Rehearsal:
-        ensemble = Ensemble(model, min(paths, _CHECK_MODELS), generator)
-        return Rehearsal(ensemble, starts[:paths], knots, step, box, generator)
+        ensemble = Ensemble(model.full, min(paths, _CHECK_MODELS), generator)
+        return Rehearsal(ensemble, start[np.arange(paths)], knots, step, box, generator)
 
     def scaled(shares: Array) -> Array:
         return np.asarray(np.clip(low + shares * (high - low), low, high))

@@ -10,11 +10,13 @@ from sdefit.compute.arrays import Array, Seed
 from sdefit.compute.progress import silence
 from sdefit.data.controls import Control
 from sdefit.data.experiment import Experiment, check_same_system
+from sdefit.model.starts import Origin
 
 if TYPE_CHECKING:
     from sdefit.model.sde import SDE
 
 CLOUD = 20  # individuals that are enough to stand for a distribution
+WARM_UP = 50  # the most rows that serve only to find the hidden states
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ def forecast_from_start(
 
     Snapshots are forecast from the first one. Each of Q tracked paths is forecast from its first complete
     row, equally often: `states.reshape(-1, Q, M, n)[:, q]` belongs to path q, and is NaN before that
-    row and after the path's last observation.
+    row and after the path's last observation. With hidden states, that row is the last of a warm-up.
     """
     generator = np.random.default_rng(rng)
     if model.names:
@@ -59,19 +61,29 @@ def launches(
     seen = ~np.isnan(run.states)
     complete = np.asarray(seen.all(2))
     first = np.where(complete.any(1), complete.argmax(1), -1)
+    starts, counts = first, complete.sum(1)
+    if model.n_hidden:
+        warm_up = np.clip(np.minimum(1 + counts // 5, counts - 1), 1, WARM_UP)
+        starts = np.where(counts > 0, (complete.cumsum(1) >= warm_up[:, None]).argmax(1), -1)
     ends = len(run.times) - np.asarray(seen.any(2))[:, ::-1].argmax(1)
-    for row in np.unique(first[first >= 0]).tolist():
-        paths = np.flatnonzero(first == row)
+    for row in np.unique(starts[starts >= 0]).tolist():
+        paths = np.flatnonzero(starts == row)
         rows, repeated = slice(row, int(ends[paths].max())), np.tile(paths, copies)
-        readings, forecast = simulate_readings(
-            model,
-            run.states[repeated, row],
-            run.times[rows],
-            run.control.for_paths(repeated),
-            rng,
-            uncertainty,
-            population=len(paths) >= CLOUD,
-        )
+        if model.n_hidden:
+            before, control = slice(int(first[paths].min()), row + 1), run.control.for_paths(paths)
+            history = Experiment(run.times[before], run.states[paths, before], control, run.names)
+            readings, forecast = _read(
+                model, history, len(repeated), run.times[rows], control, rng, uncertainty
+            )
+        else:
+            origin, control, many = (
+                run.states[repeated, row],
+                run.control.for_paths(repeated),
+                len(paths) >= CLOUD,
+            )
+            readings, forecast = simulate_readings(
+                model, origin, run.times[rows], control, rng, uncertainty, population=many
+            )
         yield Launch(paths, rows, readings.reshape(copies, len(paths), *readings.shape[1:]), forecast)
 
 
@@ -93,9 +105,22 @@ def simulate_readings(
         trust = 1 - noise**2 / variance if population else np.ones_like(noise)
         starts = starts + (1 - trust) * (starts.mean(0) - starts)
         starts = starts + np.sqrt(trust) * noise * rng.standard_normal(starts.shape)
+    return _read(model, starts, len(starts), times, control, rng, uncertainty)
+
+
+def _read(
+    model: "SDE",
+    x0: Origin,
+    count: int,
+    times: Array,
+    control: Control,
+    rng: np.random.Generator,
+    uncertainty: bool,
+) -> tuple[Array, Experiment]:
+    noise = model.sensor_noise
     with silence():
         paths = model.simulate(
-            starts, times, control=control, n_paths=len(starts), rng=rng, uncertainty=uncertainty, warn=False
+            x0, times, control=control, n_paths=count, rng=rng, uncertainty=uncertainty, warn=False
         )
     errors = noise * rng.standard_normal(paths.states.shape) if noise.any() else 0.0
     return paths.states + errors, paths

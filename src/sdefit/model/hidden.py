@@ -40,7 +40,7 @@ class HiddenSDE(LearnedSDE):
 
     @cached_property
     def full(self) -> LearnedSDE:
-        changes = {
+        changes: dict[str, Any] = {
             "names": replace(self.names, state=(*self.names.state, *self.record.hidden_states)),
             "floor": np.append(self.floor, self.hidden_floor),
             "record": replace(self.record, hidden_states=[], delays=[]),
@@ -94,8 +94,7 @@ class HiddenSDE(LearnedSDE):
             return list(function(t, x, u))
         nodes = self.hidden_law(True).nodes(states, controls)
         means = sum(np.array(function(time, some, controls)) / len(nodes) for some in nodes)
-        measured = np.asarray(means)[:, :, :n]
-        measured = measured[..., :n]
+        measured = np.asarray(means)[:, :, :n][..., :n]  # a diffusion has two axes of states
         return list(measured[:, 0] if single else measured)
 
     def outside_data(self, run: Experiment) -> list[str]:
@@ -113,7 +112,7 @@ def with_hidden_states(full: LearnedSDE, n_hidden: int, delays: ArrayLike) -> Le
         raise ValueError(f"delays must be zero or positive, one for each control, not {lags.tolist()}")
     if not (n_hidden or lags.any()):
         return full
-    changes = {
+    changes: dict[str, Any] = {
         "names": replace(full.names, state=full.names.state[:n]),
         "floor": full.floor[:n],
         "record": replace(full.record, hidden_states=list(full.names.state[n:]), delays=lags.tolist()),

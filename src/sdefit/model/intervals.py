@@ -14,6 +14,7 @@ from sdefit.compute.progress import announce, silence
 from sdefit.data.experiment import Experiment
 from sdefit.model.discrepancy import noise_factor
 from sdefit.model.field import Field
+from sdefit.model.starts import Forecast
 from sdefit.model.stepping import Batch, natural_step
 
 if TYPE_CHECKING:
@@ -113,9 +114,13 @@ def statistic_interval(
 
     Drawn models all meet the same noise, so a few paths show how far each moves the statistic.
     """
+    n = forecast.n_states
+    if isinstance(forecast, Forecast) and forecast.whole:
+        model, forecast = model.full, forecast.whole
 
     def measure(states: Array) -> Array:
-        return np.array([as_floats(statistic(x.copy()), "the value of `of`") for x in states.swapaxes(0, 1)])
+        clouds = states[..., :n].swapaxes(0, 1)
+        return np.array([as_floats(statistic(x.copy()), "the value of `of`") for x in clouds])
 
     order, times = rng.permutation(len(forecast.states)), forecast.times
     starts, control = forecast.states[order[:_PATHS_PER_DRAW], 0], forecast.control

@@ -15,7 +15,7 @@ from sdefit.data.experiment import Experiment, Names
 from sdefit.model import intervals, storage
 from sdefit.model.arguments import as_inputs, check_channels
 from sdefit.model.discrepancy import Discrepancy
-from sdefit.model.draws import Departure
+from sdefit.model.draws import UNCERTAIN_MODELS, Departure, Ensemble
 from sdefit.model.field import Field
 from sdefit.model.filtering import Filter
 from sdefit.model.intervals import Interval
@@ -43,6 +43,8 @@ class LearnedSDE(SDE):
         The method, the hyperparameters in use, and what the fit found out about the data.
     departure : optional
         How a model from `draw` differs from its fields away from the data.
+    readings : (1 + n + d, P), optional
+        Where `support` is estimated, a sample of the training rows as they were logged, to know them again.
     """
 
     names: Names = field()  # no default, unlike a handwritten SDE
@@ -52,6 +54,7 @@ class LearnedSDE(SDE):
     support: Array
     record: Record
     departure: Departure | None = None
+    readings: Array | None = None
 
     @property
     def domain(self) -> Domain:
@@ -110,6 +113,13 @@ class LearnedSDE(SDE):
         drift, diffusion = self.drift_field.perturbed(noise), self.diffusion_field.perturbed(noise)
         departure = Departure(self.discrepancy, self.discrepancy.draw_weights(rng, 1))
         return replace(self, drift_field=drift, diffusion_field=diffusion, departure=departure)
+
+    def ensemble(self, rng: np.random.Generator) -> Ensemble | None:
+        if self.departure:
+            return None
+        if self.why_certain:
+            warnings.warn(self.why_certain, stacklevel=3)
+        return Ensemble(self.full, UNCERTAIN_MODELS, rng)
 
     def drift_interval(
         self, t: ArrayLike, x: ArrayLike, u: ArrayLike | None = None, *, level: float = 0.9

@@ -52,16 +52,20 @@ class Record:
         """Whether it learned from distributions at separate times."""
         return self.method != "transition"
 
+    def unseen(self, names: Names) -> list[str]:
+        """A line for the hidden states and one for the delays, if there are any."""
+        unit = f" {names.time_unit}" if names.time_unit else ""
+        late = [f"{u} by {lag:.4g}{unit}" for u, lag in zip(names.control, self.delays, strict=False) if lag]
+        kinds = {"hidden states": self.hidden_states, "delays": late}
+        return [f"{kind}: {', '.join(items)}" for kind, items in kinds.items() if items]
+
     def describe(self, names: Names) -> str:
         clock = f" (in {names.time_unit} from {names.time_origin})" if names.time_unit else ""
         counted = "observations" if self.from_snapshots else "steps"
-        unit = f" {names.time_unit}" if names.time_unit else ""
-        late = [f"{u} by {lag:.4g}{unit}" for u, lag in zip(names.control, self.delays, strict=False) if lag]
         lines = [
             f"SDE in {', '.join(names.state)} over {names.time}{clock}, "
             + (f"controlled by {', '.join(names.control)}" if names.control else "with no control"),
-            *([f"hidden states: {', '.join(self.hidden_states)}"] if self.hidden_states else []),
-            *([f"delays: {', '.join(late)}"] if late else []),
+            *self.unseen(names),
             f"method: {self.method}, from {self.n_observations:,} {counted} "
             f"in {self.n_experiments} experiment{'s' * (self.n_experiments != 1)}",
             f"diffusion: {self.diffusion}, with the {self.constraint} constraint",

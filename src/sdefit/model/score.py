@@ -161,7 +161,8 @@ def _score_paths(
         return _Cloud(observed[rows], drawn[:copies, rows].reshape(-1, drawn.shape[2]), drawn[copies:, rows])
 
     complete = np.flatnonzero(~np.isnan(observed).any(1))
-    if many:
+    counts = np.unique(times[complete], return_counts=True)[1]  # now without any warm-up
+    if many and (counts >= CLOUD).any():
         ordered = complete[np.argsort(times[complete], kind="stable")]
         clouds = [cloud(rows) for rows in np.split(ordered, np.cumsum(counts)[:-1]) if len(rows) >= CLOUD]
         return Score(label, *_distances(clouds), _cloud_coverage(clouds), notes=notes)

@@ -12,15 +12,17 @@ from sdefit.compute.arrays import Array, Device, Seed, as_floats, as_times, chec
 from sdefit.compute.files import PathLike
 from sdefit.compute.parallel import Executor, map_blocks, slices
 from sdefit.compute.progress import announce
-from sdefit.data.controls import ControlLike, as_control
+from sdefit.data.controls import ControlLike, Hold, as_control
 from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, Names
 from sdefit.data.readings import at_each_time
 from sdefit.model.arguments import as_inputs, as_samples, on_every_channel, starting_rows
 from sdefit.model.conditional import Conditional
 from sdefit.model.density import ForecastDensity
+from sdefit.model.draws import UNCERTAIN_MODELS, Ensemble, in_runs
 from sdefit.model.filtering import Filter
 from sdefit.model.intervals import Interval, Subject, as_statistic, central, check_level, statistic_interval
+from sdefit.model.live import LiveFilter
 from sdefit.model.observation import Observation
 from sdefit.model.score import Score, score
 from sdefit.model.starts import Origin, begin, simulate_measured
@@ -33,7 +35,6 @@ if TYPE_CHECKING:
 Coefficient: TypeAlias = Callable[[Any, Array, Array], ArrayLike]
 
 _BATCH_PATHS = {"cpu": 8192, "cuda": 1 << 20}  # fixed, so that paths do not depend on the workers
-UNCERTAIN_MODELS = 32
 
 
 class ExtrapolationWarning(UserWarning):
@@ -136,26 +137,26 @@ class SDE:
         )
         held.check_covers(grid)
         held = on_every_channel(self.names, held)
-        models = [self.draw(generator) for _ in range(UNCERTAIN_MODELS)] if uncertainty else [self]
-        stride, count = len(models), len(start)
-        parts = [
-            slice(block.start + i, block.stop, stride)
-            for block in slices(count, stride * _BATCH_PATHS[device])
-            for i in range(min(stride, block.stop - block.start))
-        ]
+        drawn, count = self.ensemble(generator) if uncertainty else None, len(start)
+        parts = [np.arange(block.start, block.stop) for block in slices(count, _BATCH_PATHS[device])]
+        if drawn:
+            drawn = drawn[:count]
+            parts = [in_runs(part, drawn.count) for part in parts]
         seeds = np.random.SeedSequence(generator.integers(2**63)).spawn(len(parts))
+        # Runs are made equal by spare paths, which repeat their model's last start and are dropped.
+        sources = [np.where(part < count, part, part - UNCERTAIN_MODELS) for part in parts]
         batches = [
-            Batch(models[i % stride], start[part], held.for_paths(part), seed)
-            for i, (part, seed) in enumerate(zip(parts, seeds, strict=True))
+            Batch(drawn or self, start[rows], held.for_paths(rows), seed)
+            for rows, seed in zip(sources, seeds, strict=True)
         ]
         stops, alone = np.union1d(grid, held.breaks(grid)), len(batches) == 1
         run = partial(integrate, times=grid, stops=stops, step=step, device=device, announces=alone)
-        states = np.empty((count, len(grid), start.shape[1]))
+        states = np.empty((sum(map(len, parts)), len(grid), start.shape[1]))
         for done, paths in enumerate(map_blocks(run, batches, executor)):
             states[parts[done]] = paths
             announce("simulating", (done + 1) / len(parts))
         names = self.names or Names.default(start.shape[1], held.at(float(grid[0]), start).shape[1])
-        forecast = Experiment(grid, states, held, names)
+        forecast = Experiment(grid, states[:count], held, names)
         if warn:
             warn_outside(self.outside_data(forecast), "the forecast")
         return forecast
@@ -181,6 +182,14 @@ class SDE:
     def smooth(self, run: Experiment, *, x0: ArrayLike | None = None) -> StateEstimate:
         """As `filter`, but given all the readings of each path, the later ones too."""
         return estimate_states(self, run, x0, smooth=True)
+
+    def live_filter(self, *, x0: ArrayLike | None = None, hold: Hold = "previous") -> LiveFilter:
+        """`filter` for one path, a row at a time: call `.update(t, reading, control)` as each arrives.
+
+        `hold` says what the control does between rows, as for `Sampled`. Every reading is believed, since
+        only later ones could show it to be a glitch.
+        """
+        return LiveFilter(self, x0, hold)
 
     def density(
         self,
@@ -282,6 +291,10 @@ class SDE:
     def draw(self, rng: np.random.Generator) -> "SDE":
         """Another model that is about as plausible. A handwritten one is certain."""
         return self
+
+    def ensemble(self, rng: np.random.Generator) -> Ensemble | None:
+        """The models that `uncertainty=True` follows, or None if this is the only one."""
+        return None
 
     @property
     def why_certain(self) -> str | None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sdefit.compute.arrays import Array
-from sdefit.data.controls import Control, ControlLike, Feedback, OpenLoop, as_control
-from sdefit.data.delays import delayed
+from sdefit.data.controls import Control, ControlLike, Feedback, as_control
+from sdefit.data.delays import DelayedFeedback, as_record, delayed
 from sdefit.data.experiment import Experiment
 from sdefit.model.arguments import as_samples, check_channels, on_every_channel, starting_rows
 from sdefit.model.roots import root
@@ -28,6 +28,10 @@ class Start:
     states: Array
     control: Control
     past: Experiment | None
+
+    def __getitem__(self, paths: Array) -> "Start":
+        past = self.past and _some(self.past, paths)
+        return Start(self.model, self.states[paths], self.control.for_paths(paths), past)
 
     def acting(self, control: Control, times: Array) -> Control:
         """`control` as `model.full` must be given it."""
@@ -63,7 +67,8 @@ def begin(
         rows, held = starting_rows(np.arange(len(x0.states))[:, None], held, n_paths, len(times), rng)
         mean, factor = estimate.mean[rows[:, 0], -1], root(estimate.covariance[:, -1].T)[..., rows[:, 0]]
         states = mean + np.einsum("ijp,pj->pi", factor, rng.standard_normal(mean.shape))
-        past = _recent(x0, model.delays.max(), rows[:, 0]) if model.delays.any() else None
+        first_needed = max(int(np.searchsorted(x0.times, times[0] - model.delays.max(initial=0))) - 1, 0)
+        past = _some(x0.piece(rows=slice(first_needed, None)), rows[:, 0]) if model.delays.any() else None
     else:
         samples = as_samples(model.names, x0, model.n_hidden)
         (states, held), past = starting_rows(samples, held, n_paths, len(times), rng), None
@@ -79,21 +84,21 @@ def simulate_measured(start: Start, times: Array, **options: Any) -> Experiment:
     """Simulate `model.full`, and keep what is measured."""
     model, count = start.model, len(start.states)
     check_channels(model.names, on_measured(model, start.control).at(float(times[0]), start.states).shape[1])
-    acting = start.acting(start.control, times)
+    acting = as_record(start.acting(start.control, times), times)
     whole = model.full.simulate(start.states, times, control=acting, n_paths=count, warn=False, **options)
     if model.full is model or model.names is None:
         return whole
-    if not isinstance(acting, OpenLoop):  # a delayed law cannot be asked again
-        whole = replace(whole, control=on_measured(model, start.control))
     states = whole.states[..., : len(model.names.state)]
     return Forecast(times, states, start.control, model.names, whole=whole)
 
 
 def whole_of(model: "SDE", run: Experiment) -> Experiment:
     """`run` with every state of `model.full`. Hidden ones are NaN, unless `model` simulated it."""
-    if isinstance(run, Forecast) and run.whole and run.whole.n_states == run.n_states + model.n_hidden:
-        return run.whole
-    return unread(model, run)
+    if not (isinstance(run, Forecast) and run.whole and run.whole.n_states == run.n_states + model.n_hidden):
+        return unread(model, run)
+    if isinstance(run.whole.control, DelayedFeedback):  # it cannot be asked again; its range is the same
+        return replace(run.whole, control=on_measured(model, run.control))
+    return run.whole
 
 
 def unread(model: "SDE", run: Experiment) -> Experiment:
@@ -115,11 +120,8 @@ def _without_last(function: Any, count: int, t: float, x: Array) -> Any:
     return function(t, x[:, :-count])
 
 
-def _recent(history: Experiment, span: float, paths: Array) -> Experiment:
-    """The last `span` of each of these `paths`."""
-    first = max(int(np.searchsorted(history.times, history.times[-1] - span)) - 1, 0)
-    recent = history.piece(rows=slice(first, None))
-    return replace(recent, observations=recent.states[paths], control=recent.control.for_paths(paths))
+def _some(run: Experiment, paths: Array) -> Experiment:
+    return Experiment(run.times, run.states[paths], run.control.for_paths(paths), run.names)
 
 
 def _check_history(history: Experiment, times: Array) -> None:

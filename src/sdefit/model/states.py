@@ -10,11 +10,10 @@ from sdefit.compute.arrays import Array, spaced
 from sdefit.compute.limits import MAX_FILTERED_VALUES
 from sdefit.compute.parallel import map_blocks, slices
 from sdefit.data.delays import acting_along
-from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, as_experiments, check_same_system
 from sdefit.data.readings import Readings
 from sdefit.model.arguments import as_samples
-from sdefit.model.filtering import Filter, Gaussian
+from sdefit.model.filtering import Filter, Gaussian, filter_around
 from sdefit.model.observation import warn_of_glitches, without_glitches
 from sdefit.model.starts import unread
 
@@ -56,6 +55,15 @@ def estimate_states(model: "SDE", run: Experiment, x0: ArrayLike | None, *, smoo
     )
 
 
+def innovations(model: "SDE", run: Experiment) -> Array:
+    """Each reading (Q, M, n) less its forecast from the earlier ones; zero for a gross error."""
+    whole = as_read(model, run)[0]
+    filter, prior, longest = prepared(model, whole, None)
+    filtered = filter.robust(Readings.of(whole, longest, trimmed=False), prior)[0]
+    errors = (filtered.readings.values - filtered.means[1])[np.isin(filtered.readings.times, run.times)]
+    return np.asarray(np.nan_to_num(errors.reshape(whole.states.shape)[..., : run.n_states]) + 0 * run.states)
+
+
 def as_read(model: "SDE", run: Experiment) -> tuple[Experiment, list[float]]:
     """`run` as `model.full` meets it, without its plain glitches; and their times."""
     (run,) = as_experiments([run])
@@ -81,7 +89,8 @@ def prepared(model: "SDE", run: Experiment, x0: ArrayLike | None) -> tuple[Filte
     if (z := model.typical_inputs) is None:
         some = Readings.of(run.piece(paths=slice(None, None, 1 + len(run.states) // 100)), trimmed=False)
         z = some.inputs(some.interpolated(np.zeros(n) if start is None else start.mean(0)))
-    filter = model.full.as_filter(Domain.around(z, n))
+    known = np.zeros(n) if start is None else np.pad(start.var(0), (0, n - start.shape[1]))
+    filter, z = filter_around(model.full.as_filter, z, known)
     centre, scale = filter.domain.mean[filter.domain.states][:measured], filter.scale[:measured]
     prior = Gaussian(centre, np.diag(_DIFFUSE * scale) ** 2)
     if start is not None:

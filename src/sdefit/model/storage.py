@@ -28,6 +28,8 @@ def save(model: Any, path: PathLike) -> None:
         own |= {key: getattr(field.features.domain, key) for key in _DOMAIN_ARRAYS}
         own |= {"weights": field.weights, "slope": field.slope, "spread": field.covariance_factor}
         arrays |= {f"{name}.{key}": array for key, array in own.items()}
+    if model.readings is not None:
+        arrays["readings"] = model.readings
     if drawn := model.departure:
         arrays |= {f"departure.{key}": getattr(drawn.discrepancy, key) for key in _DISCREPANCY_ARRAYS}
         arrays["departure.weights"] = drawn.weights
@@ -55,6 +57,8 @@ def load(path: PathLike, build: Callable[[dict[str, Any], int, list[float]], Ite
             "record": replace(record, hidden_states=[], delays=[]),
             "departure": _departure(drawn, drift.features.domain) if "weights" in drawn else None,
         }
+        if "readings" in stored:
+            parts["readings"] = stored.take("readings", len(names.inputs) - len(record.hidden_states), None)
         return build(parts, len(record.hidden_states), record.delays or [0.0] * len(names.control))
     except KeyError as error:
         raise damaged(path, f"it has no entry {error}") from None

@@ -97,7 +97,7 @@ def _naive_error(dynamics: Dynamics, trials: Trials, score: Score) -> Array:
             paths, rows = np.nonzero(after_start(run.states))
             later.append(run.states[paths, rows])
             starts.append(run.states[paths, complete.argmax(1)[paths]])
-        guesses = np.vstack(starts), dynamics.domain.mean[dynamics.domain.states]
+        guesses = np.vstack(starts), dynamics.domain.mean[dynamics.domain.states][: group[0].n_states]
         squares = np.ma.masked_invalid([(np.vstack(later) - guess) ** 2 for guess in guesses])
         errors.append(np.sqrt(squares.mean(1).filled(0)))
     return np.asarray(np.mean(errors, 0).min(0)) if errors else np.empty(0)

@@ -32,7 +32,7 @@ def quick_checks(
 
 
 def _sampling(dynamics: Dynamics, step: float, residuals: Residuals | None) -> Finding:
-    names = dynamics.names
+    names = dynamics.measured
     interval, remedy = duration(step, names), "Sample more often: twice or more in the fastest response time."
     if residuals and residuals.forgetful.any():
         states = listed(np.array(names.state)[residuals.forgetful])
@@ -46,6 +46,11 @@ def _sampling(dynamics: Dynamics, step: float, residuals: Residuals | None) -> F
     response = f"the model's fastest response time, {duration(1 / dynamics.fastest_rate, names)}"
     if dynamics.fastest_rate * step <= _COARSE:
         return Finding("sampling", "good", f"The sampling interval, {interval}, is less than {response}.")
+    if dynamics.model.n_hidden:  # the filter follows a fast hidden state between the readings
+        sentence = f"The sampling interval, {interval}, is longer than {response}."
+        return Finding(
+            "sampling", "note", sentence, "Trust forecasts at that interval, but not finer detail."
+        )
     sentence = (
         f"The sampling is too coarse: the interval, {interval}, is longer than {response}, "
         "so fast rates and the diffusion may be biased."
@@ -54,7 +59,8 @@ def _sampling(dynamics: Dynamics, step: float, residuals: Residuals | None) -> F
 
 
 def _hidden_state(residuals: Residuals) -> Finding:
-    names, first = residuals.dynamics.names, residuals.lag_one
+    names, first, count = residuals.dynamics.measured, residuals.lag_one, residuals.dynamics.model.n_hidden
+    another = "another" if count else "a"
     if first is None:
         return Finding(
             "hidden state", "note", "There are too few consecutive steps to look for a hidden state."
@@ -64,7 +70,7 @@ def _hidden_state(residuals: Residuals) -> Finding:
     evidence += [(echo, i) for echo in residuals.echoes for i in np.flatnonzero(echo.clear)]
     if not evidence:
         return Finding(
-            "hidden state", "good", "The model's errors have no memory: no sign of a hidden state."
+            "hidden state", "good", f"The model's errors have no memory: no sign of {another} hidden state."
         )
     echo, strongest = max(evidence, key=lambda pair: abs(pair[0].correlation[pair[1]]))
     states = listed(names.state[i] for i in sorted({i for _, i in evidence}))
@@ -73,15 +79,16 @@ def _hidden_state(residuals: Residuals) -> Finding:
         "hidden state",
         "caution",
         f"The errors in {states} have memory: those over {span} predict the next "
-        f"(correlation {echo.correlation[strongest]:+.2f}). That points to a hidden state, such as "
+        f"(correlation {echo.correlation[strongest]:+.2f}). That points to {another} hidden state, such as "
         "a velocity, a lag or an unrecorded input, or to a part of the drift that the model misses.",
-        "Record the missing quantity, or add a rate of change or a smoothed copy of the control as a column. "
+        f"Record the missing quantity, or see whether a fit with hidden={count + 1} (--hidden on the command "
+        "line) forecasts held-out data better. "
         "Until then, distrust the diffusion and the width of the forecasts.",
     )
 
 
 def _measurement_noise(dynamics: Dynamics, residuals: Residuals | None) -> Iterator[Finding]:
-    states = np.array(dynamics.names.state)
+    states = np.array(dynamics.measured.state)
     noise = np.broadcast_to(dynamics.model.sensor_noise, states.shape)
     first, sentences = residuals.lag_one if residuals else None, []
     if noise.any():
@@ -107,7 +114,7 @@ def _measurement_noise(dynamics: Dynamics, residuals: Residuals | None) -> Itera
 
 
 def _controls(model: LearnedSDE) -> Iterator[Finding]:
-    domain, names = model.domain, model.names.inputs
+    domain, names = model.domain, model.full.names.inputs
     channels = range(domain.size)[domain.controls]
     fixed = [f"{names[i]} (always {domain.low[i]:g})" for i in channels if not domain.varies[i]]
     tied = [names[i] for i in channels if domain.varies[i] and _is_tied(model, i)]
@@ -129,10 +136,11 @@ def _controls(model: LearnedSDE) -> Iterator[Finding]:
 
 
 def _is_tied(model: LearnedSDE, channel: int) -> bool:
-    """Whether the control is a linear function of the states and the other controls."""
+    """Whether the control is a linear function of the measured states and the other controls."""
     y = model.domain.standardise(model.support)
     y -= y.mean(1, keepdims=True)
-    others = np.delete(y, [TIME, channel], axis=0).T
+    hidden = range(len(y))[model.domain.states][len(model.names.state) :]
+    others = np.delete(y, [TIME, channel, *hidden], axis=0).T
     free = y[channel] - others @ np.linalg.lstsq(others, y[channel], rcond=1e-6)[0]
     return len(others) > 2 * len(y) and bool(np.median(np.abs(free)) < _LEAST_FREEDOM * y[channel].std())
 

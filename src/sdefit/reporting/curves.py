@@ -55,7 +55,7 @@ class Coefficient:
 
     def band(self, z: Array) -> Array:
         """The 90% interval (2, P). Where the model has none, it has no width and so does not show."""
-        model, is_drift = self.dynamics.model, len(self.entry) == 1
+        model, is_drift = self.dynamics.model.full, len(self.entry) == 1
         if not isinstance(model, LearnedSDE) or why_no_interval(
             model, model.drift_field if is_drift else model.diffusion_field
         ):

@@ -18,7 +18,7 @@ from sdefit.reporting.pieces import hold_out
 from sdefit.reporting.residuals import Residuals
 from sdefit.reporting.trials import Trials
 
-_KEPT_IN_A_REFIT = ("diffusion", "constraint", "kernel", "frame", "sampling")
+_KEPT_IN_A_REFIT = ("diffusion", "constraint", "kernel", "hidden", "time_dependent", "frame", "sampling")
 _REFIT = (
     "Give runs that the fit has not seen, or pass refit=True (--refit on the command line) "
     "to fit again without a fifth of these and test on that."

@@ -20,7 +20,10 @@ _POINTS = 2000
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """A model, with a sample `inputs` (D, P) of its training data, or of the runs if it is handwritten."""
+    """A model, with a sample `inputs` (D, P) of its training data, or of the runs if it is handwritten.
+
+    `names` and `inputs` include the hidden states, and have the controls as they act.
+    """
 
     model: SDE
     names: Names
@@ -32,7 +35,7 @@ class Dynamics:
         if runs:
             check_same_system(model.names or runs[0].names, runs[0].names, "runs")
         if isinstance(model, LearnedSDE):
-            return cls(model, model.names, model.support)
+            return cls(model, model.full.names, model.support)
         if not runs:
             raise ValueError("a handwritten SDE has no data of its own; pass runs to say where to look")
         steps, rng = sample_steps(runs), np.random.default_rng(0)
@@ -46,6 +49,10 @@ class Dynamics:
                 "which is in the data; define them wherever the data goes"
             )
         return dynamics
+
+    @property
+    def measured(self) -> Names:
+        return self.model.names or self.names
 
     @cached_property
     def domain(self) -> Domain:
@@ -61,7 +68,7 @@ class Dynamics:
 
     @cached_property
     def _model(self) -> Filter:
-        return self.model.as_filter(self.domain)
+        return self.model.full.as_filter(self.domain)
 
     @cached_property
     def fastest_rate(self) -> float:

@@ -44,7 +44,7 @@ class Fan:
             forecast_from_start(dynamics.model, part, n_paths=count, rng=generator, uncertainty=uncertainty)
             for part in parts
         ]
-        return cls(dynamics.names, parts, forecasts)
+        return cls(dynamics.measured, parts, forecasts)
 
     @property
     def is_record(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.data.controls import Constant
-from sdefit.data.domain import TIME
+from sdefit.data.domain import TIME, split_inputs
 from sdefit.data.experiment import Experiment
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.sde import SDE
@@ -21,9 +21,12 @@ def fairest(model: SDE, runs: Sequence[Experiment]) -> tuple[list[Experiment], B
     """The runs that the model was not fitted to, if there are any; else all. And which of these it is."""
     if not isinstance(model, LearnedSDE):
         return list(runs), "held-out"
-    density = model.support.shape[1] / max(model.record.n_observations, 1)
-    expected = np.array([min(density * size(run), model.support.shape[1]) for run in runs])
-    bases = np.array([_basis(model, run, count) for run, count in zip(runs, expected, strict=True)])
+    if model.readings is None and model.full is not model:  # its support is estimated, and matches nothing
+        return list(runs), "unknown"
+    kept = model.support if model.readings is None else model.readings
+    density = kept.shape[1] / max(model.record.n_observations, 1)
+    expected = np.array([min(density * size(run), kept.shape[1]) for run in runs])
+    bases = np.array([_basis(kept, run, count) for run, count in zip(runs, expected, strict=True)])
     if (bases == "held-out").all() and expected.sum() >= _SURE:
         return list(runs), "held-out"
     new = [runs[i] for i in np.flatnonzero((bases == "held-out") & (expected >= _SURE)).tolist()]
@@ -32,14 +35,14 @@ def fairest(model: SDE, runs: Sequence[Experiment]) -> tuple[list[Experiment], B
     return list(runs), "training" if (bases == "training").any() else "unknown"
 
 
-def _basis(model: LearnedSDE, run: Experiment, expected: float) -> Basis:
+def _basis(kept: Array, run: Experiment, expected: float) -> Basis:
     """`expected` is how many of the kept rows would be this run's, had it been trained on."""
     # The first time is left out: experiments often start from the same state.
-    points = model.support[:, np.isin(model.support[TIME], run.times[1:])]
+    points = kept[:, np.isin(kept[TIME], run.times[1:])]
     if isinstance(run.control, Constant):
-        same = np.isclose(points[model.domain.controls].T, run.control.value, atol=0).all(1)
+        same = np.isclose(split_inputs(points, run.n_states)[2].T, run.control.value, atol=0).all(1)
         points = points[:, same]
-    rows, states = np.searchsorted(run.times, points[TIME]), points[model.domain.states].T
+    rows, states = np.searchsorted(run.times, points[TIME]), split_inputs(points, run.n_states)[1].T
     found = _matches(run, rows, states)
     if not found:
         return "held-out"

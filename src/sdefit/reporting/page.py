@@ -20,7 +20,7 @@ from sdefit.reporting.curves import Coefficient
 from sdefit.reporting.diagnosis import examine
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.findings import Diagnosis
-from sdefit.reporting.wording import input_range
+from sdefit.reporting.wording import duration, input_range
 
 SUFFIXES = (".html", ".htm")
 
@@ -55,8 +55,9 @@ def write_report(
             lstrip_blocks=True,
         )
         page = templates.get_template("report.html").render(
-            names=dynamics.names,
+            names=dynamics.measured,
             record=record,
+            unseen=record.unseen(dynamics.measured) if record else [],
             diagnosis=diagnosis,
             forecasts=forecasts,
             constants=[_constant_row(entry) for entry in entries if not entry.inputs],
@@ -80,9 +81,12 @@ def _constant_row(entry: Coefficient) -> list[str]:
 def _input_rows(dynamics: Dynamics) -> list[list[str]]:
     model, names = dynamics.model, dynamics.names
     domain = model.domain if isinstance(model, LearnedSDE) else dynamics.domain
-    roles = in_input_order("time", ["state"] * len(names.state), ["control"] * len(names.control))
+    states = ["state"] * len(dynamics.measured.state) + ["hidden state"] * model.n_hidden
+    lags = np.resize(model.delays, len(names.control))
+    controls = [f"control, delayed by {duration(lag, names)}" if lag else "control" for lag in lags]
+    roles = in_input_order("time", states, controls)
     noise = np.zeros(domain.size)
-    noise[domain.states] = model.sensor_noise
+    noise[domain.states] = model.full.sensor_noise
     return [
         [name, roles[i], input_range(domain, i), f"± {noise[i]:.3g}" if noise[i] else ""]
         for i, name in enumerate(names.inputs)
@@ -90,7 +94,7 @@ def _input_rows(dynamics: Dynamics) -> list[list[str]]:
 
 
 def _settings(model: LearnedSDE) -> dict[str, str]:
-    record, names = model.record, model.names
+    record, names = model.record, model.full.names
     settings = {"method": record.method, **record.settings, "diffusion": record.diffusion}
     for name, columns in (("length_scales", names.inputs), ("floor", names.state)):
         if isinstance(settings.get(name), list):

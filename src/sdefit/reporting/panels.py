@@ -92,7 +92,7 @@ def panel(description: str, draw: Callable[[Axes], object], *, wide: bool = Fals
 
 def forecast_galleries(examination: Examination, rng: Seed) -> list[Gallery]:
     """A few experiments, with the worst forecast among them."""
-    score, n = examination.diagnosis.score, len(examination.dynamics.names.state)
+    score, n = examination.diagnosis.score, len(examination.dynamics.measured.state)
     if score is None:
         return []
     groups = {group[0].label: group for group in grouped([r for r in examination.tests if can_forecast(r)])}
@@ -181,5 +181,5 @@ def _curve_panels(coefficients: list[Coefficient], most: int = 3) -> list[Panel]
 
 def memory_panels(examination: Examination) -> list[Panel]:
     echoes = examination.residuals.echoes if examination.residuals else []
-    draw = partial(draw_memory, echoes=echoes, names=examination.dynamics.names)
+    draw = partial(draw_memory, echoes=echoes, names=examination.dynamics.measured)
     return [panel("Memory in the model's errors", draw, wide=True)] if len(echoes) > 1 else []

@@ -106,6 +106,16 @@ def thinned(run: Experiment, count: int) -> Experiment:
 
 def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
     """A bounded number of steps, in order along each path; None if no path has one."""
+    return steps_of(sample_paths(runs))
+
+
+def steps_of(parts: Sequence[Experiment]) -> Steps | None:
+    steps = [cut_into_steps(part)[0] for part in parts]
+    return Steps.join(steps) if sum(map(len, steps)) else None
+
+
+def sample_paths(runs: Sequence[Experiment]) -> list[Experiment]:
+    """Stretches of tracked paths with a bounded number of rows, without their glitches."""
     tracked = evenly([run for run in runs if run.tracked], _MOST_RUNS)
     longest = max((len(run.times) for run in tracked), default=1)
     chosen, parts = evenly(tracked, max(_STEPS // min(longest, _SHORTEST_STRETCH), 1)), []
@@ -115,8 +125,7 @@ def sample_steps(runs: Sequence[Experiment]) -> Steps | None:
         # The first rows of a path that was padded to share its times may all be empty.
         first = int((~np.isnan(some.states).any(2)).any(0).argmax())
         parts.append(some.piece(rows=slice(first, first + quota)))
-    steps = [cut_into_steps(part)[0] for part in without_glitches(parts)[0]] if parts else []
-    return Steps.join(steps) if sum(map(len, steps)) else None
+    return without_glitches(parts)[0] if parts else []
 
 
 def typical_step(runs: Sequence[Experiment]) -> float:

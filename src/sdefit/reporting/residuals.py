@@ -6,17 +6,20 @@ cancels inside a sum over a window of steps, and two windows with a step between
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from sdefit.compute.arrays import Array
+from sdefit.data.delays import acting_along
+from sdefit.data.domain import split_inputs
 from sdefit.data.experiment import Experiment
 from sdefit.data.readings import resolution_of
 from sdefit.data.steps import Steps
+from sdefit.model.states import innovations
 from sdefit.reporting.dynamics import Dynamics
-from sdefit.reporting.pieces import sample_steps
+from sdefit.reporting.pieces import sample_paths, steps_of
 
 _SIGNIFICANT = 4.0  # standard errors
 _LEAST_CORRELATION = 0.1
@@ -40,16 +43,28 @@ class Echo:
 
 @dataclass(frozen=True, eq=False)
 class Residuals:
-    """A model's errors on steps that are in order along each path."""
+    """A model's errors on steps that are in order along each path, of the measured states.
+
+    Where states are hidden, a step alone has no error, and the filter's `innovations` (n, P) take its place.
+    """
 
     dynamics: Dynamics
     steps: Steps
+    innovations: Array | None = None
 
     @classmethod
     def of(cls, dynamics: Dynamics, runs: Sequence[Experiment]) -> "Residuals | None":
         """None if no path has a step."""
-        steps = sample_steps(runs)
-        return None if steps is None else cls(dynamics, steps)
+        model, parts = dynamics.model, sample_paths(runs)
+        steps = steps_of([replace(part, control=acting_along(part, model.delays)) for part in parts])
+        if steps is None or not model.n_hidden:
+            return None if steps is None else cls(dynamics, steps)
+        errors = steps_of([replace(part, observations=innovations(model, part)) for part in parts])
+        assert errors is not None
+        return cls(dynamics, steps, split_inputs(errors.end, parts[0].n_states)[1])
+
+    def _states(self, z: Array) -> Array:
+        return np.asarray(split_inputs(z, len(self.dynamics.measured.state))[1])
 
     @cached_property
     def step(self) -> float:
@@ -57,11 +72,13 @@ class Residuals:
 
     @cached_property
     def moves(self) -> Array:
-        return np.asarray((self.steps.end - self.steps.start)[self.dynamics.domain.states])
+        return self._states(self.steps.end - self.steps.start)
 
     @cached_property
     def errors(self) -> Array:
         """`ΔX − ∫ b dt`, (n, P), by the trapezoid rule."""
+        if self.innovations is not None:
+            return self.innovations
         drift = self.dynamics.drift(self.steps.start) + self.dynamics.drift(self.steps.end)
         return np.asarray(self.moves - self.steps.durations * drift / 2)
 
@@ -119,11 +136,11 @@ class Residuals:
     @cached_property
     def forgetful(self) -> Array:
         """Which states' readings are nearly unrelated from one to the next, whatever the model says."""
-        later, states = np.flatnonzero(self._place > 0), self.dynamics.domain.states
+        later = np.flatnonzero(self._place > 0)
         steps, before = self.steps[later], self.steps.start[:, later - 1]
         if len(steps) < _FEWEST_PAIRS:
             return np.zeros(len(self.moves), bool)
-        last, *earlier = (z[states] - z[states].mean(1)[:, None] for z in (steps.end, steps.start, before))
+        last, *earlier = (x - x.mean(1)[:, None] for x in map(self._states, (steps.end, steps.start, before)))
         one, two = ((last * x).sum(1) / ((last**2).sum(1) + 1e-300) for x in earlier)
         # Sensor noise lowers both correlations alike, while fast dynamics lower the second far more.
         fades = (one < 0) | (two < one / math.e + 2 / len(steps) ** 0.5)

@@ -10,6 +10,7 @@ import numpy as np
 from sdefit.compute.arrays import evenly
 from sdefit.data.controls import Constant
 from sdefit.data.experiment import Experiment
+from sdefit.model.forecast import WARM_UP
 from sdefit.reporting.dynamics import Dynamics
 from sdefit.reporting.pieces import (
     can_forecast,
@@ -93,6 +94,7 @@ def _window_rows(dynamics: Dynamics, run: Experiment) -> int:
     if not isinstance(run.control, Constant):  # a changing control keeps a free run informative
         return steps if steps <= _MOST_ROWS else int(np.clip(_MEMORIES * memory, _DRIVEN_ROWS, _MOST_ROWS))
     rows = int(np.clip(_MEMORIES * min(memory, _observed_memory(run)), _FEWEST_ROWS, _MOST_ROWS))
+    rows += WARM_UP * bool(dynamics.model.n_hidden)
     return steps if steps <= min(_MOST_ROWS, _FEWEST_WINDOWS * rows) else rows
 
 
