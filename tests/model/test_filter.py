@@ -345,3 +345,35 @@ def test_bad_input_is_named(changes, message):
     run, x0 = parts.pop("run", PAIR), parts.pop("x0", None)
     with pytest.raises(ValueError, match=message):
         SDE(**parts).filter(run, x0=x0)
+
+
+@pytest.mark.parametrize("row", [0, 199])
+@pytest.mark.parametrize("size", [1.5, -1.5])
+def test_a_modest_glitch_at_the_end_of_a_path(row, size):
+    readings = noisy(ou_record(199, 0.02, seed=SEED), 0.05).ravel() + size * (np.arange(200) == row)
+    with pytest.warns(UserWarning, match=f"left out 1 obs.* t = {0.02 * row:g};"):
+        relaxation(0.05).filter(Experiment.from_paths(0.02 * np.arange(200), readings))
+
+
+def test_a_drift_that_turns_between_readings():
+    times = 2.0 * np.arange(20)
+    model = SDE(lambda t, x, u: math.cos(2 * t) + 0 * x, lambda t, x, u: [[1e-4]], sensor_noise=0.1)
+    found = model.filter(Experiment.from_paths(times, np.append(0, np.full(19, np.nan))), x0=[0.0])
+    assert_allclose(found.mean.ravel(), np.sin(2 * times) / 2, atol=0.01)
+
+
+@either
+def test_an_exact_sensor_leaves_no_variance_and_never_less(method):
+    times, states, _ = spring_record(500)
+    run = Experiment.from_paths(times, noisy(states, [0, 0.1]))
+    variances = getattr(linear_model(SPRING, SHAKING, [0, 0.1]), method)(run).covariance[..., 0, 0]
+    assert 0 <= variances.min() <= variances.max() < 1e-12
+
+
+def test_a_diffusion_that_is_negative_beside_the_states_is_zero_there():
+    run = Experiment.from_paths(0.1 * np.arange(6), [0.3, 0.2, -0.1, -0.2, 0.1, 0.3])
+    found, expected = (
+        SDE(lambda t, x, u: 0.1 - x, diffusion, sensor_noise=0.2).filter(run)
+        for diffusion in (lambda t, x, u: x[:, None], lambda t, x, u: x[:, None].clip(0))
+    )
+    assert_allclose(found.covariance, expected.covariance)

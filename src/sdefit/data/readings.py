@@ -1,18 +1,19 @@
 """Tracked paths as one sequence of nodes in time, which is what a filter runs along."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sdefit.compute.arrays import Array
-from sdefit.data.controls import Feedback, OpenLoop, Sampled
+from sdefit.compute.arrays import Array, spaced
+from sdefit.data.controls import Constant, Feedback, OpenLoop, Sampled
 from sdefit.data.domain import stack_inputs
 from sdefit.data.experiment import Experiment
 
 _MOST_SUBSTEPS = 8
+_TURN = 0.5  # radians of a wave, over which its middle value is within a percent of its mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Readings:
     def of(cls, run: Experiment, longest: float = np.inf, *, trimmed: bool = True) -> "Readings":
         """With steps up to about `longest`. If `trimmed`, a path lasts from its first reading to its last."""
         control, count = run.control, len(run.states)
-        grid = _subdivided(np.union1d(run.times, control.breaks(run.times)), longest)
+        grid = node_times(run, longest)
         values = np.full((count, len(grid), run.n_states), np.nan)
         values[:, np.searchsorted(grid, run.times)] = run.states
         read = np.asarray(~np.isnan(values).all(2)) | (not trimmed)
@@ -74,6 +75,9 @@ class Readings:
     def paths(self) -> Array:
         """The number of each node's path."""
         return np.cumsum(self.durations == 0)
+
+    def without(self, mask: Array) -> "Readings":
+        return replace(self, values=np.where(mask, np.nan, self.values))
 
     def interpolated(self, default: Array) -> Array:
         """States (K, n) between the readings, and `default` (n,) for a sensor that has none."""
@@ -116,7 +120,22 @@ class _NoTime:
         raise TypeError
 
 
-def _subdivided(grid: Array, longest: float) -> Array:
+def straight_for(function: Callable[[Array], Array], times: Array) -> float:
+    """A step over which `function` (P,) → (..., P, k) is nearly straight, judged at `times` (P,)."""
+    nudge, values = 1e-7 * np.ptp(times), function(times)
+    others = times - nudge, np.random.default_rng(0).permutation(times)
+    near, far = (np.nansum((function(t) - values) ** 2, axis=-2) for t in others)
+    turns = near > 1e-24 * np.nansum(values**2, axis=-2)  # more than rounding
+    return float(np.min(_TURN * nudge * np.sqrt(far[turns] / near[turns] / 2), initial=np.inf)) or np.inf
+
+
+def node_times(run: Experiment, longest: float = np.inf) -> Array:
+    """The rows' times, the control's breaks, and enough others that each step's middle stands for it."""
+    control, grid = run.control, np.union1d(run.times, run.control.breaks(run.times))
+    if isinstance(control, OpenLoop) and not isinstance(control, Sampled | Constant) and len(grid) > 1:
+        some = spaced(len(grid) - 1, 100)  # at phases that differ, which no period can hide from
+        times = grid[some] + np.random.default_rng(0).uniform(0.2, 0.8, len(some)) * np.diff(grid)[some]
+        longest = min(longest, straight_for(control.series, times))
     steps = np.diff(grid)
     counts = np.clip(np.ceil(steps / longest), 1, _MOST_SUBSTEPS).astype(int)
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

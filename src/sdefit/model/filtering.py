@@ -13,10 +13,10 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import check_cancelled
-from sdefit.data.domain import Domain
-from sdefit.data.readings import Readings
-from sdefit.model.observation import Observation, gross_errors
-from sdefit.model.roots import root
+from sdefit.data.domain import TIME, Domain
+from sdefit.data.readings import Readings, straight_for
+from sdefit.model.observation import LEAP, Observation, gross_errors
+from sdefit.model.roots import root, square
 
 _MOST_SWEEPS, _TOLERANCE = 12, 2e-3
 _STEP = 0.25  # the longest step, in response times of the drift
@@ -77,34 +77,65 @@ class Filter:
         return self.domain.scale[self.domain.states]
 
     def robust(self, readings: Readings, prior: Gaussian) -> tuple[Filtered, list[float]]:
-        """Filter from `prior`, then again without the readings that prove gross errors; and their times."""
-        filtered = self.plain(readings, prior)
-        _, before, after = filtered.means
+        """Filter from `prior` without the readings that prove gross errors; and their times.
+
+        They are judged by a pass that does not follow far readings, or the drift would be taken at them.
+        """
+        filtered = self.plain(readings, prior, LEAP)
+        (_, before, after), (innovations, variances, _) = filtered.means, filtered.innovations
         drifted = np.cumsum(before - np.roll(after, 1, axis=0), axis=0)
         scales = np.sqrt(diagonals(filtered.covariances[1]) + self.observation.variances(before**2))
         # Gross errors that the model was fitted to have widened its scales.
         least = np.maximum(scales / 3, self.observation.resolution)
-        if (gross := gross_errors(readings.values, readings.paths, drifted, scales, least)).any():
-            filtered = self.plain(replace(readings, values=np.where(gross, np.nan, readings.values)), prior)
+        gross = gross_errors(readings.values, readings.paths, scales, least, forecast=drifted)
+        if gross.any() or (innovations**2 > LEAP**2 * variances).any():
+            filtered = self.plain(readings.without(gross), prior)
         return filtered, readings.times[np.nonzero(gross)[0]].tolist()
 
-    def plain(self, readings: Readings, prior: Gaussian) -> Filtered:
-        states = readings.interpolated(prior.mean)
-        # A state that is barely known may be forecast far off, where the model says nothing useful.
-        reach = np.where(np.isnan(readings.values).all(0), np.inf, 3 * self.scale)
-        low, high = states.min(0) - reach, states.max(0) + reach
-        linear = self._linearised(readings, states, self.observation.additive)
+    def plain(self, readings: Readings, prior: Gaussian, gate: float = np.inf) -> Filtered:
+        linear = self._linearised(readings, readings.interpolated(prior.mean), self.observation.additive)
+        widths = np.where(np.isnan(readings.values).all(0), np.inf, self.scale)
         for _ in range(_MOST_SWEEPS):
             check_cancelled()
-            filtered = self._forward(readings, linear, prior)
-            linear = self._linearised(readings, filtered.means[0].clip(low, high), filtered.covariances[0])
+            along = run_forward(
+                readings.durations, readings.values, linear, self.observation, prior, self.scale, gate
+            )
+            filtered, states = Filtered(**vars(along), readings=readings), linear.centre.T.copy()
+            # A forecast far from where the model was linearised shows only which way to go.
+            reach = 3 * np.maximum(widths, states.std(1))
+            centre = filtered.means[0].clip(states.min(1) - reach, states.max(1) + reach)
+            linear = self._linearised(readings, centre, filtered.covariances[0])
             if _agree(filtered, linear):
                 break
         return filtered
 
     def longest_step(self, z: Array) -> float:
-        """A step over which the drift changes little, at most of the inputs `z` (D, P)."""
-        return _STEP / max(float(np.quantile(response_rates(self.drift, z, self.domain), 0.9)), 1e-300)
+        """A step over which the drift changes little with the state or with time, at inputs `z` (D, P)."""
+
+        def at_times(times: Array) -> Array:
+            moved = z.copy()
+            moved[TIME] = times
+            return self.drift(moved)
+
+        rate = max(float(np.quantile(response_rates(self.drift, z, self.domain), 0.9)), 1e-300)
+        return min(_STEP / rate, straight_for(at_times, z[TIME]))
+
+    def checked(self, z: Array) -> "Filter":
+        """For a diffusion that is a covariance at most inputs `z` (D, P). Elsewhere it is made one."""
+
+        def clipped(z: Array) -> Array:
+            a = self.diffusion(z)
+            factor = root(np.moveaxis(np.nan_to_num(a, posinf=0, neginf=0), 0, 2), self.scale)
+            return np.where(np.isfinite(a), np.moveaxis(square(factor), 2, 0), a)
+
+        a = np.nan_to_num(self.diffusion(z), posinf=0, neginf=0)
+        sizes = np.sqrt(np.abs(diagonals(a)))
+        rounding = 1e-3 * sizes[:, None] * sizes[..., None] + 1e-9 * np.abs(a).max()
+        if (np.abs(a - a.mT) > rounding).any():
+            raise ValueError("the diffusion function must return the symmetric matrix a = σσᵀ, not σ itself")
+        if (np.abs(a - clipped(z)) > rounding).any((1, 2)).mean() > 0.5:
+            raise ValueError("the diffusion function must return a = σσᵀ, which has no negative eigenvalue")
+        return replace(self, diffusion=clipped)
 
     def sigma_points(self, readings: Readings, centre: Array, covariance: Array) -> list[Array]:
         """Inputs (D, K) at `centre` and on both sides of it, for `mean_over`.
@@ -156,13 +187,33 @@ class Filter:
             )
         return Linear(*map(np.ascontiguousarray, (centre, drift, slope.transpose(1, 2, 0), diffusion)))
 
-    def _forward(self, readings: Readings, linear: Linear, prior: Gaussian) -> Filtered:
-        along = run_forward(readings.durations, readings.values, linear, self.observation, prior, self.scale)
-        return Filtered(**vars(along), readings=readings)
+
+def filter_around(as_filter: Callable[[Domain], Filter], z: Array, variances: Array) -> tuple[Filter, Array]:
+    """A model's filter for the inputs `z` (D, P), and those inputs with a spread in every state.
+
+    A state that the readings give none gets what the model does to it in one response time, on top of its
+    `variances` (n,) at the start. Each turn passes that on to the states that it drives.
+    """
+    domain, spread = Domain.around(z, len(variances)), z.copy()
+    states, filter = domain.states, as_filter(domain)
+    unread, draws = ~domain.varies[states], np.random.default_rng(0).normal(size=z[states].shape)
+    for _ in range(2 * unread.sum()):
+        time = min(filter.longest_step(spread) / _STEP, domain.scale[TIME])
+        moves = (time * filter.drift(spread)) ** 2 + time * np.abs(diagonals(filter.diffusion(spread)))
+        sizes = unread * np.sqrt(variances + np.nan_to_num(moves, posinf=0).mean(0))
+        spread[states] = z[states] + sizes[:, None] * (draws - draws.mean(1, keepdims=True))
+        filter = as_filter(Domain.around(spread, len(variances)))
+    return filter.checked(spread), spread
 
 
 def run_forward(
-    durations: Array, values: Array, linear: Linear, sensor: Observation, prior: Gaussian, scale: Array
+    durations: Array,
+    values: Array,
+    linear: Linear,
+    sensor: Observation,
+    prior: Gaussian,
+    scale: Array,
+    gate: float = np.inf,
 ) -> Pass:
     from sdefit.model.recursions import forward  # Numba is slow to load, and exact readings do without
 
@@ -170,7 +221,7 @@ def run_forward(
     moments = np.empty((3, count, n)), np.empty((3, count, n, n))
     steps = np.empty((2, count, n, n)), np.zeros((count, n, 2 * n)), np.full((3, count, n), np.nan)
     noise = sensor.additive, sensor.proportional, sensor.resolution
-    forward(durations, values, (*linear,), noise, (*prior,), scale, *moments, *steps)
+    forward(durations, values, (*linear,), noise, (*prior,), scale, gate, *moments, *steps)
     return Pass(linear, *moments, *steps)
 
 

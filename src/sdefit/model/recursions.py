@@ -1,7 +1,7 @@
 """The filter's recursions along a record, compiled by Numba. They see plain matrices, never a model.
 
 There are K nodes in time and n states, with the nodes on the first axis. A node's readings are taken one at
-a time, so any may be missing. Meanwhile the n readings stand behind the n states in one joint vector, so
+a time, so any may be missing. Meanwhile the n sensors stand behind the n states in one joint vector, so
 that their errors may be correlated.
 """
 
@@ -119,15 +119,15 @@ def _rounded(innovation: float, variance: float, step: float) -> tuple[float, fl
 
 @_inlined
 def _proportional(
-    innovation: float, variance: float, mean: float, prior: float, share: float
+    innovation: float, variance: float, steady: float, mean: float, prior: float, share: float
 ) -> tuple[float, float]:
-    """The update for an error whose variance has the part `share · x²`, where `x` has the variance `prior`.
+    """The update for an error with the variance `steady + share · x²`, where `x` has the variance `prior`.
 
     The posterior is skewed, so its moments are found on a grid. They are given as the innovation that moves
     the mean as far, and as a multiple of the Gaussian update's shrinkage of the variance.
     """
-    steady = max(variance - prior - share * (mean * mean + prior), 1e-6 * variance)
-    centre, width = 0.0, prior
+    centre, width = 0.0, min(prior, (mean + innovation) ** 2 + mean**2)  # the reading bounds a diffuse prior
+    steady += 1e-6 * share * width
     for _ in range(2):  # Gaussian updates with the error's variance at the last estimate place the grid
         gain = prior / (prior + steady + share * ((mean + centre) ** 2 + width))
         centre, width = gain * innovation, (1 - gain) * prior
@@ -143,6 +143,21 @@ def _proportional(
     return centre * variance / prior, (prior - width) * variance / prior**2
 
 
+@_inlined
+def _condition(joint: Array, i: int, last: int, cross: Array, variance: float, shrinkage: float) -> None:
+    """Condition on the sum of entries `i` and `last`, whose covariance with each entry is `cross`.
+
+    This is Joseph's form: `left` would be zero but for rounding, which swamps a fine sensor's variance.
+    """
+    for p in range(last):
+        gain = cross[p] / variance
+        left = (joint[p, i] - gain * cross[i]) + (joint[p, last] - gain * cross[last])
+        for q in range(p + 1):
+            after = (joint[p, q] - gain * cross[q]) - left * (cross[q] / variance)
+            joint[p, q] = joint[q, p] = after + (1 - shrinkage) * gain * cross[q]
+        joint[p, p] = max(joint[p, p], 0.0)
+
+
 @_compiled
 def forward(
     durations: Array,
@@ -151,6 +166,7 @@ def forward(
     sensor: tuple[Array, Array, Array],
     prior: tuple[Array, Array],
     scale: Array,
+    gate: float,
     means: Array,
     covariances: Array,
     flows: Array,
@@ -159,15 +175,18 @@ def forward(
 ) -> None:
     """The Kalman filter for `dX = (drift + slope (X − centre)) dt + √diffusion dW` on each step.
 
-    A duration of zero starts a path from `prior`. The last five arguments are filled in: `means` (3, K, n)
-    and `covariances` (3, K, n, n) halfway through the step, before its readings and after them; `flows`
-    (2, K, n, n), the step's transition matrix and its integral; `gains` (K, n, 2n); and `innovations`
-    (3, K, n), each with its variance and its log density.
+    A duration of zero starts a path from `prior`. A reading more than `gate` standard deviations off counts
+    as one that is just noisy enough to be within them.
+
+    The last five arguments are filled in: `means` (3, K, n) and `covariances` (3, K, n, n) halfway through
+    the step, before its readings and after them; `flows` (2, K, n, n), the step's transition matrix and its
+    integral; `gains` (K, n, 2n) on the states and the other readings; and `innovations` (3, K, n), each with
+    its variance and its log density.
     """
     centre, drift, slope, diffusion = linear
     additive, proportional, resolution = sensor
     count, n = readings.shape
-    mean, joint = np.zeros(2 * n), np.zeros((2 * n, 2 * n))
+    mean, cross, joint = np.zeros(2 * n), np.zeros(2 * n), np.zeros((2 * n, 2 * n))
     noise, work, speed = np.zeros((n, n)), np.zeros((2, n, n)), np.zeros(n)
     for k in range(count):
         flow, reach, known = flows[0, k], flows[1, k], durations[k] > 0
@@ -186,32 +205,40 @@ def forward(
                     for j in range(n):
                         means[stage, k, i] += reach[i, j] * speed[j]
                     # An unstable drift forgets the state over a long gap, and would overflow.
-                    known &= covariances[stage, k, i, i] < 1e10 * scale[i] ** 2
+                    known &= covariances[stage, k, i, i] < 1e10 * scale[i] ** 2 + 1e6 * prior[1][i, i]
         for i in range(n):
             for j in range(n):
                 if not known:
                     flow[i, j] = reach[i, j] = 0.0
                     means[0, k, i] = means[1, k, i] = prior[0][i]
-                    covariances[0, k, i, j] = covariances[1, k, i, j] = prior[1][i, j]
-                joint[i, j] = joint[n + i, j] = covariances[1, k, i, j]
-                joint[n + i, n + j] = joint[i, j] + additive[i, j]
-            mean[i] = mean[n + i] = means[1, k, i]
-            joint[n + i, n + i] += proportional[i] * (mean[i] ** 2 + joint[i, i])
+                    # A state that was forgotten may be anywhere, however well its start was known.
+                    more = (1.0 if durations[k] > 0 else _ROUNDING) * (scale[i] ** 2 + prior[1][i, i])
+                    covariances[0, k, i, j] = covariances[1, k, i, j] = prior[1][i, j] + (i == j) * more
+                joint[i, j], joint[n + i, n + j] = covariances[1, k, i, j], additive[i, j]
+                joint[n + i, j] = joint[j, n + i] = 0.0
+            mean[i], mean[n + i] = means[1, k, i], 0.0
         for i in range(n - 1, -1, -1):
             if math.isnan(readings[k, i]):
                 continue
-            last = n + i
-            variance = max(joint[last, last], _ROUNDING * scale[i] ** 2)
-            innovation, variance, density = _rounded(readings[k, i] - mean[last], variance, resolution[i])
+            last, growing = n + i, proportional[i] * (mean[i] ** 2 + joint[i, i])
+            for p in range(last + 1):
+                cross[p] = joint[p, i] + joint[p, last]
+            whole, miss = cross[i] + cross[last] + growing, readings[k, i] - mean[i] - mean[last]
+            innovation, variance, density = _rounded(
+                miss, max(whole, _ROUNDING * scale[i] ** 2), resolution[i]
+            )
             innovations[0, k, i], innovations[1, k, i], innovations[2, k, i] = innovation, variance, density
-            shift, shrinkage = innovation, 1.0
+            variance, shift, shrinkage = max(variance, (innovation / gate) ** 2), innovation, 1.0
+            steady = joint[last, last] + (variance - whole)
+            cross[last] += growing + (variance - whole)
             if proportional[i] > 0 and joint[i, i] > 0:
-                shift, shrinkage = _proportional(innovation, variance, mean[i], joint[i, i], proportional[i])
+                shift, shrinkage = _proportional(
+                    shift, variance, steady, mean[i], joint[i, i], proportional[i]
+                )
             for p in range(last):
-                gains[k, i, p] = gain = joint[last, p] / variance
-                mean[p] += gain * shift
-                for q in range(p + 1):
-                    joint[p, q] -= shrinkage * gain * joint[last, q]
+                mean[p] += cross[p] / variance * shift
+                gains[k, i, p] = (cross[p] + (cross[p - n] if p >= n else 0.0)) / variance
+            _condition(joint, i, last, cross, variance, shrinkage)
         for i in range(n):
             means[2, k, i] = mean[i]
             for j in range(i + 1):
@@ -229,6 +256,8 @@ def backward(gains: Array, means: Array, covariances: Array) -> None:
                 means[2, k, i] += gains[k, i, j] * (means[2, k + 1, j] - means[1, k + 1, j])
                 change[i, j] = covariances[2, k + 1, i, j] - covariances[1, k + 1, i, j]
         _propagate(gains[k], change, covariances[2, k], covariances[2, k], work)
+        for i in range(n):  # rounding takes an exact sensor's zero to either side
+            covariances[2, k, i, i] = max(covariances[2, k, i, i], 0.0)
 
 
 @_inlined

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from records import linear_paths, ou_parameters, ou_record, relative_error
+from records import fine_paths, linear_paths, ou_parameters, ou_record, relative_error
 from scipy.linalg import cho_factor, cho_solve, toeplitz
 from scipy.optimize import minimize
 
@@ -140,8 +140,8 @@ def test_streaming_and_executors_give_the_local_fit(tmp_path):
     shards, run = sdefit.scan(file, state="x", path="id", dt=0.1, shard_rows=30_000), record(readings, 0.1)
     local, streamed = sdefit.fit(run, **LINEAR), sdefit.fit(shards, **LINEAR)
     assert ou_parameters(local) == pytest.approx((1, 0.25), rel=0.08)
-    assert ou_parameters(streamed) == pytest.approx(ou_parameters(local), rel=0.015)
-    assert streamed.sensor_noise == pytest.approx(local.sensor_noise, rel=0.015)
+    assert ou_parameters(streamed) == pytest.approx(ou_parameters(local), rel=0.005)
+    assert streamed.sensor_noise == pytest.approx(local.sensor_noise, rel=0.005)
     assert streamed.record.n_observations == local.record.n_observations == 450 * 199
     with ThreadPoolExecutor(2) as pool:
         for source, expected in (run, local), (shards, streamed):
@@ -199,3 +199,67 @@ def test_empty_rows_between_the_readings_change_nothing():
     )
     assert ou_parameters(found) == pytest.approx(ou_parameters(expected), rel=0.1)
     assert found.sensor_noise == pytest.approx(expected.sensor_noise, rel=0.1)
+
+
+def test_modest_glitches_in_an_oscillator():
+    def drift(t, x, u):
+        return np.column_stack([x[:, 1], 1.5 * (1 - x[:, 0] ** 2) * x[:, 1] - x[:, 0]])
+
+    rng, times, sigma = np.random.default_rng([SEED, 7]), 0.08 * np.arange(1500), np.array([0.1, 0.3])
+    states = fine_paths(drift, lambda t, x, u: sigma, np.array([[2.0, 0]]), times, seed=SEED)
+    readings = rng.normal(states, 0.08)
+    for k, row in enumerate(rng.choice(np.arange(20, 1480, 20), 15, replace=False)):
+        readings[0, row : row + (1 if k < 10 else 4), k % 2] += rng.choice([-1, 1]) * rng.uniform(2, 6)
+    run = Experiment.from_paths(times, readings)
+    with pytest.warns(UserWarning, match="left out 30 obs"):
+        sdefit.SDE(drift, lambda t, x, u: np.diag(sigma**2), sensor_noise=0.08).filter(run)
+    with pytest.warns(UserWarning, match="left out 30 obs"):
+        model = sdefit.fit(run)
+    assert relative_error(model.drift(1.0, states[0]), drift(0, states[0], 0)) < 0.1
+    assert model.sensor_noise == pytest.approx([0.08, 0.08], rel=0.25)
+
+
+def test_a_smooth_control_that_turns_between_readings():
+    times, rng = 2.0 * np.arange(1000), np.random.default_rng([SEED, 7])
+    response = 3 * (np.cos(2 * times) + 2 * np.sin(2 * times)) / 5
+    readings = rng.normal(ou_record(999, 2.0, seed=SEED).ravel() + response, 0.05)
+    run = Experiment.from_paths(times, readings, control=lambda t: np.cos(2 * t))
+    model = sdefit.fit(run, sensor_noise=0.05, **LINEAR)
+    level, pulled, pushed = model.drift(1.0, [[0.0], [1], [0]], [[0.0], [0], [1]]).ravel()
+    assert (pulled - level, pushed - level) == pytest.approx((-1, 3), rel=0.1)
+
+
+def test_paths_of_two_readings_cannot_vouch_for_their_sensor():
+    interval = sdefit.fit(record(noisy_ou(1, 0.1, 0.1, paths=3000), 0.1), **LINEAR).sensor_noise_interval()
+    assert interval.low < 0.1 < interval.high
+
+
+def test_a_sensor_with_three_readings_is_named():
+    readings = np.dstack([noisy_ou(599, 0.1, 0.1, seed=k) for k in (0, 1)])
+    readings[0, np.arange(600) % 200 != 50, 1] = np.nan
+    with pytest.raises(ValueError, match="x2 has too few readings to learn from: 3,"):
+        sdefit.fit(record(readings, 0.1))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_eight_rows_give_a_modest_drift_and_some_diffusion(seed):
+    readings = np.dstack([noisy_ou(7, 0.15, 0.12, seed=2 * seed + k) for k in (0, 1)])
+    model, x = sdefit.fit(record(readings, 0.15), hidden=0, sensor_noise=0.12), readings[0]
+    assert np.std(0.15 * model.drift(0.5, x)) < 2 * np.std(np.diff(x, axis=0))
+    assert np.einsum("pii->i", model.diffusion(0.5, x)).min() / 8 > 0.25 / 100
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_of_a_quarter_turn_are_fitted_quietly(seed):
+    matrix, times = np.array([[-0.3, 2], [-2, -0.3]]), 0.8 * np.arange(1000)
+    states = linear_paths(matrix, 0.49 * np.eye(2), np.zeros((1, 2)), times, 1000 * SEED + seed)
+    model = sdefit.fit(record(np.random.default_rng([SEED, seed]).normal(states, 0.3), 0.8), **LINEAR)
+    assert relative_error(model.drift(1.0, states[0]), states[0] @ matrix.T) < 0.1
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_sensor_in_large_units_whose_variance_rests_at_zero():
+    states = 1e6 * np.dstack([noisy_ou(1000, 0.1, sensor, seed=k) for k, sensor in enumerate([0, 0.2])])
+    assert sdefit.fit(record(states, 0.1), **LINEAR).sensor_noise == pytest.approx([0, 2e5], abs=7e4)

@@ -89,6 +89,7 @@ class ExactRows(PathRows):
         squares = (before**2).sum(1) + 0.01 * len(later) + 1e-300  # far smaller innovations are rounding
         shares = -(now * before).sum(1) / squares
         errors = np.linalg.norm((now + shares[:, None] * before) * before, axis=1) / squares
+        errors += not later.size  # unknown
         return shares, errors, self._noise(model.drift_field)[0] * self.typical_step
 
     def why_not(self, model: LearnedSDE, *, known_exact: bool, is_final: bool) -> str | None:
@@ -98,7 +99,7 @@ class ExactRows(PathRows):
         """
         shares, errors, _ = self.sensor_variances(model)
         noisy = _expected_share(shares, errors + 1e-300) > (_UNIT_GAIN if is_final else _UNIT_GAIN**0.5)
-        if noisy.any() and not known_exact:
+        if noisy.any() and not known_exact and self.in_order.places.any():  # lone steps cannot tell
             return "the readings may be noisy"
         steps, drift = self.sample[:GLANCE_STEPS].durations, model.as_filter(model.domain).drift
         rate = np.median(response_rates(drift, model.support[:, -200:], model.domain))

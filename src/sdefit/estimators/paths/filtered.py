@@ -8,7 +8,7 @@ import numpy as np
 from sdefit.compute.arrays import Array, Device
 from sdefit.compute.parallel import map_blocks
 from sdefit.data.domain import TIME
-from sdefit.data.readings import Readings
+from sdefit.data.readings import Readings, resolution_of
 from sdefit.data.steps import Steps
 from sdefit.estimators.paths.parts import grouped, rows_in
 from sdefit.estimators.paths.rows import GLANCE_STEPS, SAMPLE_WORK, PathRows, variance_inflation
@@ -20,10 +20,11 @@ from sdefit.estimators.paths.sensitivities import (
     standardised_innovations,
 )
 from sdefit.estimators.paths.sensors import Scoring
-from sdefit.estimators.paths.survey import Survey
+from sdefit.estimators.paths.survey import FEWEST_STEPS, Survey
 from sdefit.estimators.rows import Effort
 from sdefit.model.filtering import diagonals
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.observation import gross_errors
 from sdefit.regression.equations import NormalEquations
 from sdefit.regression.layout import Layout
 
@@ -38,12 +39,13 @@ class FilteredRows(PathRows):
         self._groups = grouped(survey.excerpt, block_rows(len(survey.names.state)))
         self._rows = np.cumsum([sum(map(rows_in, group)) for group in self._groups])
         self._readings = cache(self._prepare)
-        self.readings = Readings.join([self._readings(k, np.inf) for k in range(len(self._groups))])
-        if (unread := np.isnan(self.readings.values).all(0)).any():
+        readings = Readings.join([self._readings(k, np.inf) for k in range(len(self._groups))])
+        if (counts := np.sum(~np.isnan(readings.values), axis=0)).min() <= FEWEST_STEPS:
             raise ValueError(
-                f"{survey.names.state[unread.argmax()]} has too few readings to learn from; "
-                "leave it out of the states"
+                f"{survey.names.state[counts.argmin()]} has too few readings to learn from: {counts.min()}, "
+                f"where at least {FEWEST_STEPS + 1} are needed; leave it out of the states"
             )
+        self.readings = _unsuspected(readings)
         steps = _interpolated_steps(self.readings)
         super().__init__(survey, steps[np.random.default_rng(0).permutation(len(steps))], steps, device)
 
@@ -81,7 +83,7 @@ class FilteredRows(PathRows):
 
     def _innovations(self, model: LearnedSDE) -> tuple[Array, Array]:
         def of_block(k: int) -> tuple[Array, Array]:
-            filtered, _ = filter_with(model, self._readings(k, longest))
+            filtered = filter_with(model, self._readings(k, longest))
             return filtered.readings.inputs(filtered.means[0]), standardised_innovations(filtered)
 
         longest, blocks = self._longest_step(model), 1 + np.sum(self._rows[1:] <= GLANCE_STEPS)
@@ -89,7 +91,7 @@ class FilteredRows(PathRows):
         return np.hstack(z), np.hstack(innovations)
 
     def blur(self, model: LearnedSDE) -> Array:
-        filtered, _ = filter_with(model, self._readings(0, self._longest_step(model)))
+        filtered = filter_with(model, self._readings(0, self._longest_step(model)))
         return np.asarray(np.median(diagonals(filtered.covariances[0]), axis=0) ** 0.5)
 
     def _longest_step(self, model: LearnedSDE) -> float:
@@ -99,6 +101,15 @@ class FilteredRows(PathRows):
 
     def _prepare(self, block: int, longest: float) -> Readings:
         return Readings.join([Readings.of(run, longest) for run in self._groups[block]])
+
+
+def _unsuspected(readings: Readings) -> Readings:
+    """Without all that may be glitches, for the domain and the first pilot. The filter judges them later."""
+    moves = np.diff(readings.interpolated(np.zeros(readings.values.shape[1])), axis=0)
+    least = np.maximum(resolution_of(moves.T), np.abs(moves).mean(0))[None]
+    return readings.without(
+        gross_errors(readings.values, readings.paths, np.ones(1), least, controls=readings.controls)
+    )
 
 
 def _interpolated_steps(readings: Readings) -> Steps:

@@ -6,9 +6,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import check_can_read_files, slices
 from sdefit.data.controls import Sampled, TimeFunction
 from sdefit.data.experiment import Experiment
+from sdefit.data.readings import node_times
 from sdefit.data.shards import Shard
 from sdefit.model.observation import without_glitches
 
@@ -46,16 +48,21 @@ def rows_in(run: Experiment) -> int:
     return len(run.states) * len(run.times)
 
 
-def windows(run: Experiment, size: int) -> list[tuple[slice, slice]]:
-    """The paths and rows of pieces with up to `size` rows. Pieces of one path have one row in common."""
-    spans = [slice(span.start, span.stop + 1) for span in slices(max(len(run.times) - 1, 1), size - 1)]
-    return [(paths, span) for span in spans for paths in slices(len(run.states), size // len(run.times) or 1)]
+def windows(run: Experiment, size: int) -> Iterator[tuple[slice, slice | Array]]:
+    """The paths and rows of pieces with up to `size` rows, none empty. Pieces of a path share one row."""
+    for paths in slices(len(run.states), size // len(run.times) or 1):
+        missing = np.isnan(run.states[paths])
+        read = np.flatnonzero(~missing.all((0, 2))) if missing.any() else None
+        for span in slices(max(len(run.times if read is None else read) - 1, 1), size - 1):
+            rows = slice(span.start, span.stop + 1)
+            yield paths, rows if read is None or not read.size else read[rows]
 
 
-def cut(run: Experiment, paths: slice, rows: slice) -> Experiment:
+def cut(run: Experiment, paths: slice, rows: slice | Array) -> Experiment:
     """A piece that keeps only its own stretch of the control, since it may be sent to a worker."""
-    piece = run.piece(paths=paths, rows=rows)
-    if not isinstance(control := piece.control, Sampled) or len(piece.times) == len(run.times):
+    control = run.control.for_paths(paths)
+    piece = replace(run, times=run.times[rows], observations=run.states[paths, rows], control=control)
+    if not isinstance(control, Sampled) or len(piece.times) == len(run.times):
         return piece
     first, last = np.searchsorted(control.times, piece.times[[0, -1]])
     near = slice(max(first - 2, 0), last + 2)
@@ -66,5 +73,5 @@ def _tabulated(run: Experiment) -> Experiment:
     """A user's function of time is too slow to call for each piece and pass."""
     if not isinstance(run.control, TimeFunction) or len(run.times) < 2:
         return run
-    edges = np.union1d(run.times, run.control.breaks(run.times))
+    edges = node_times(run)
     return replace(run, control=Sampled(edges, run.control.series((edges[:-1] + edges[1:]) / 2)[0]))

@@ -18,6 +18,8 @@ from sdefit.estimators.settings import Settings
 from sdefit.estimators.snapshots.rows import WeakRows
 from sdefit.estimators.sources import Rows
 from sdefit.model.observation import Observation
+from sdefit.regression.equations import NormalEquations
+from sdefit.regression.layout import Layout
 from sdefit.regression.library import Library
 from sdefit.regression.selection import Choice
 from sdefit.terms.polynomials import Monomial
@@ -71,20 +73,22 @@ class FilteredRounds(Rounds):
     def refit(self, pilot: Outcome, libraries: Sequence[Library], effort: Effort) -> Outcome:
         """Choose terms about the pilot, then take damped steps of Fisher scoring with those terms."""
         libraries = within_budget(libraries, pilot.choices, _UNKNOWNS)
-        blocks = self.paths.blocks_for(self.lay_out(libraries), effort)
+        blocks = self.paths.blocks_for(layout := self.lay_out(libraries), effort)
         noise = self.paths.row_noise(pilot.model, effort)
-        step = first = self._step(blocks, noise, effort, pilot, libraries, choose=True)
+        sums = self.paths.sums(layout, pilot.model, blocks, noise)
+        step = first = self._step(sums, layout, effort, pilot, libraries, choose=True)
         # Dropping and shrinking terms loses likelihood. Later steps lose it only by not being exact.
         slack, length, last_size = _SLACK / first.sums.count, 1.0, np.inf
         least = first.sums.mean_log_likelihood - slack - _FIRST_LOSS
-        for _ in range(_MOST_PASSES if blocks else 0):  # on all of a large record, one step is enough
+        for _ in range(_MOST_PASSES if blocks else 1):  # on all of a large record, two steps are enough
             trial, weights = self._taken(step, length)
             kept = [replace(c.library, terms=tuple(c.priors)) for c in trial.choices if c.priors]
-            following = self._step(blocks, noise, effort, trial, kept, choose=False)
-            if following.sums.mean_log_likelihood <= least:
+            sums = self.paths.sums(layout := self.lay_out(kept), trial.model, blocks, noise)
+            if sums.mean_log_likelihood <= least:
                 length /= 2
             else:
-                least = max(least, following.sums.mean_log_likelihood - slack - _LATER_LOSS)
+                following = self._step(sums, layout, effort, trial, kept, choose=False)
+                least = max(least, sums.mean_log_likelihood - slack - _LATER_LOSS)
                 move = self._taken(following, 1.0)[1] - (
                     weights[_is_kept(trial)] if step is first else weights
                 )
@@ -93,33 +97,44 @@ class FilteredRounds(Rounds):
                     break
                 length, last_size = (min(2 * length, 1.0) if size <= last_size else length / 2), size
             if length < _SHORTEST:
-                return replace(step.pilot, glitches=step.sums.glitches)
+                return replace(step.pilot, glitches=step.sums.glitch_times)
         outcome = self._taken(step, length)[0]
-        return replace(outcome, evidence=first.solution.evidence, glitches=step.sums.glitches)
+        return replace(outcome, evidence=first.solution.evidence, glitches=step.sums.glitch_times)
 
     def _step(
         self,
-        blocks: int | None,
-        row_noise: Array,
+        sums: Sums,
+        layout: Layout,
         effort: Effort,
         pilot: Outcome,
         libraries: Sequence[Library],
         *,
         choose: bool,
     ) -> _Step:
-        layout = self.lay_out(libraries)
-        sums = self.paths.sums(layout, pilot.model, blocks, row_noise)
         scoring = self.paths.scoring(sums, pilot.model)
-        system = scoring.equations
+        system = scoring.equations + self._modest_drift(layout)
         if self.rows.snapshots:
             system += self.rows.snapshots.equations(layout, pilot.model, effort)
         return _Step(pilot, sums, scoring, self.solve(pilot, libraries, layout, [system], choose=choose))
+
+    def _modest_drift(self, layout: Layout) -> NormalEquations:
+        """A prior worth one step: the drift is about as large as the readings' moves, or smaller.
+
+        The likelihood alone cannot rule out a drift that is too fast to show between readings.
+        """
+        features, gram = layout.drift_features.values(self.support[:, -200:]), np.zeros((layout.size,) * 2)
+        for output, span in zip(layout.outputs, layout.spans, strict=True):
+            if output.is_drift and (size := self.paths.typical_size(output.pattern)):
+                rows = features[output.columns] / size
+                gram[span, span] = rows @ rows.T / rows.shape[1]
+        return NormalEquations(gram, np.zeros(layout.size), 0)
 
     def _taken(self, step: _Step, length: float) -> tuple[Outcome, Array]:
         """The outcome and the weights after this share of a step."""
         posterior, score = step.solution.posterior, step.scoring.score
         factor = posterior.covariance_factor
-        shorter = replace(posterior, mean=posterior.mean - (1 - length) * factor @ (score @ factor))
+        shift = length * self._off_zero(step.solution) - (1 - length) * score @ factor
+        shorter = replace(posterior, mean=posterior.mean + factor @ shift)
         outcome, weights = self.outcome(step.pilot, replace(step.solution, posterior=shorter), final=True)
         sensors = step.scoring.observation(weights, length)
         squares = np.mean(self.support[self.domain.states] ** 2, axis=1)
@@ -129,6 +144,23 @@ class FilteredRounds(Rounds):
             observation=sensors.as_lists(),
         )
         return outcome, weights
+
+    def _off_zero(self, solution: Solution) -> Array:
+        """The whitened move to the posterior's mode, where each state's mean variance `a` has the prior √a.
+
+        The likelihood often peaks at zero when it cannot tell. This prior (Chung and others, 2013) keeps the
+        variance about a standard error above that, and leaves one that is well known as it is.
+        """
+        layout, posterior = solution.layout, solution.posterior
+        features = layout.diffusion_features.values(self.support).mean(1)
+        loadings = np.zeros((self.domain.n_states, layout.size))
+        for output, span in zip(layout.outputs, layout.spans, strict=True):
+            if not output.is_drift:
+                loadings[:, span] = np.outer(output.pattern.diagonal(), features[output.columns])
+        spread = loadings @ posterior.covariance_factor
+        errors = np.linalg.norm(spread, axis=1) + 1e-300
+        z = loadings @ posterior.mean / errors
+        return np.linalg.lstsq(spread / errors[:, None], (np.hypot(z, 2**0.5) - z) / 2, rcond=1e-6)[0]
 
 
 def _is_kept(outcome: Outcome) -> Array:

@@ -32,13 +32,14 @@ class Sums:
     """Sums over `count` readings.
 
     `products` holds those of the rows' columns: the layout's unknowns, the sensors' parameters, the pilot's
-    own drift and diffusion, and the innovations. `glitches` are the times of the readings that were left out.
+    own drift and diffusion, and the innovations. `glitches` are the time and the value of each reading that
+    was left out.
     """
 
     products: Array
     log_likelihood: float
     count: int
-    glitches: list[float]
+    glitches: list[tuple[float, float]]
 
     @property
     def mean_log_likelihood(self) -> float:
@@ -46,11 +47,16 @@ class Sums:
             self.log_likelihood / self.count if self.count and np.isfinite(self.products).all() else -np.inf
         )
 
+    @property
+    def glitch_times(self) -> list[float]:
+        """Two pieces of a path both find a glitch in the row that they share."""
+        return [time for time, _ in dict.fromkeys(self.glitches)]
+
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*map(add, vars(self).values(), vars(other).values()))
 
 
-def filter_with(pilot: LearnedSDE, readings: Readings) -> tuple[Filtered, list[float]]:
+def filter_with(pilot: LearnedSDE, readings: Readings) -> Filtered:
     """The pilot's pass along some paths, which start from the law of their first readings."""
     domain, filter = pilot.domain, pilot.as_filter(pilot.domain)
     least = LEAST_NOISE * diagonal_of(pilot.diffusion_at(pilot.support)).mean(1)
@@ -70,7 +76,7 @@ def filter_with(pilot: LearnedSDE, readings: Readings) -> tuple[Filtered, list[f
     shares, directions = np.linalg.eigh(inverse @ noise @ inverse.T)
     factor = factor @ directions * np.sqrt(np.maximum(1 - shares, LEAST_NOISE))
     varying = replace(filter, diffusion=raised) if pilot.diffusion_field.inputs.any() else filter
-    return varying.robust(readings, Gaussian(mean, factor @ factor.T))
+    return varying.robust(readings, Gaussian(mean, factor @ factor.T))[0]
 
 
 def standardised_innovations(filtered: Filtered) -> Array:
@@ -97,6 +103,7 @@ class Sensitivities:
         blocks = (Readings.join([Readings.of(run, self.longest_step) for run in group]) for group in groups)
         return reduce(add, map(self, blocks))
 
+    @np.errstate(over="ignore", invalid="ignore")  # a trial step may diverge, and is then rejected
     def __call__(self, readings: Readings) -> Sums:
         (places, shares), n = self._places, self.pilot.domain.n_states
         size = int(places[-1, 3]) + 1
@@ -104,7 +111,9 @@ class Sensitivities:
         products, xp = np.zeros((size + 1, size + 1)), device_namespace(self.device)
         if not len(readings):
             return Sums(products, 0.0, 0, [])
-        filtered, glitches = filter_with(self.pilot, readings)
+        filtered = filter_with(self.pilot, readings)
+        lost = np.isnan(filtered.readings.values) > np.isnan(readings.values)
+        glitches = list(zip(readings.times[lost.nonzero()[0]].tolist(), readings.values[lost], strict=True))
         errors, (innovations, variances, densities) = standardised_innovations(filtered), filtered.innovations
         used, (inflation, scatter) = ~np.isnan(errors), self.row_noise[:, :, None]
         on_mean = np.where(used, 1 / np.sqrt(variances.T * inflation), 0)

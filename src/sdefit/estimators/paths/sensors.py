@@ -49,7 +49,7 @@ class Scoring:
         matrix[np.tril_indices(n)] = values[:-n]
         deviations = np.sqrt(np.maximum(matrix.diagonal(), 0))
         bound = np.outer(deviations, deviations)
-        correlations = np.clip((matrix + np.tril(matrix, -1).T) / (bound + 1e-300), -1, 1)
+        correlations = np.clip(matrix + np.tril(matrix, -1).T, -bound, bound) / (bound + 1e-300)
         sizes, directions = np.linalg.eigh(correlations)
         additive = directions * np.maximum(sizes, 0) @ directions.T * bound
         return replace(self.pilot, additive=additive, proportional=np.maximum(values[-n:], 0))

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _SAMPLE_STEPS = 120_000  # and half as many in the excerpt
 _PIECE_ROWS = 2048
 _SHARD_ROWS = 1_000_000  # a guess: a shard's size is unknown until it is read
-_FEWEST_STEPS = 5
+FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,9 @@ def survey(sources: Sequence[Experiment | Shard], executor: Executor | None) -> 
     for done, surveys in enumerate(map_blocks(_survey_part, tasks, executor)):
         announce("reading the steps", done / len(parts))
         found += surveys
-    if (count := sum(part.count for part in found)) < _FEWEST_STEPS:
+    if (count := sum(part.count for part in found)) < FEWEST_STEPS:
         raise TooLittleData(
-            f"the paths hold {count} steps between observations, and at least {_FEWEST_STEPS} are "
+            f"the paths hold {count} steps between observations, and at least {FEWEST_STEPS} are "
             "needed; if each individual was seen once, the data are snapshots"
         )
     whole, rng = _merged(found), np.random.default_rng(0)
@@ -97,7 +97,7 @@ def _survey_part(task: tuple[Part, int, float]) -> list[Survey]:
             if turn >= 1:
                 turn, piece = turn - 1, cut(run, *window)
                 pieces.append(replace(piece, observations=piece.states.copy()))
-        usual = float(np.quantile(np.diff(run.times), 0.8)) if len(run.times) > _FEWEST_STEPS else 0.0
+        usual = float(np.quantile(np.diff(run.times), 0.8)) if len(run.times) > FEWEST_STEPS else 0.0
         labels = {run.label} if isinstance(part, Shard) else set()
         surveys.append(Survey(run.names, steps, pieces, count, incomplete, share >= 2, usual, [], labels))
     glitches = [t for _, times in groups for t in times]
