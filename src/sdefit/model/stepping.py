@@ -183,7 +183,7 @@ class Stepper:
     """Carries the paths `x` (n, P) forward, with steps that adapt unless `step` is given."""
 
     def __init__(self, batch: Batch, xp: Any, step: float | None, span: float, refines: bool = True) -> None:
-        model, self.control, self.xp = batch.model, batch.control, xp
+        model, self.control = batch.model, batch.control
         self.cohort = Cohort(model, len(batch.start), xp) if isinstance(model, Ensemble) else None
         self.scheme, self.rng = Scheme(self.cohort or model), np.random.Generator(np.random.SFC64(batch.seed))
         self.x = xp.asarray(np.ascontiguousarray(batch.start.T))
@@ -191,6 +191,10 @@ class Stepper:
         self.step = self.longest = span / _FEWEST_STEPS if step is None else step
         self.pace = Pace(self.x, model.count if isinstance(model, Ensemble) else 1, span, self.longest)
         self.strains: list[Array] = []
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.x)  # a stored module could not be copied or pickled
 
     def through(self, stops: Array) -> Iterator[float]:
         """Move to each of `stops` after the first, and yield it."""
