@@ -16,6 +16,10 @@ _MOST_SUBSTEPS = 8
 _TURN = 0.5  # radians of a wave, over which its middle value is within a percent of its mean
 
 
+class Tabulated(Sampled):
+    """The values of a function of time. Unlike a log, they cannot have answered to the noise."""
+
+
 @dataclass(frozen=True, eq=False)
 class Readings:
     """Paths one after another, with a node at each row, at each change of the control, and in long steps.
@@ -52,7 +56,7 @@ class Readings:
         if isinstance(control, OpenLoop):
             series = control.series((grid + np.append(grid[0], grid[:-1])) / 2)
             controls = series[path if control.n_paths else 0, node]
-        logged = isinstance(control, Sampled) and (control.n_paths or 1) == count
+        logged = type(control) is Sampled and (control.n_paths or 1) == count
         laws = ((slice(0, len(node)), control),) if isinstance(control, Feedback) else ()
         return cls(grid[node], durations, values[path, node], controls, np.full(len(node), logged), laws)
 

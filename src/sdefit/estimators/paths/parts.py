@@ -10,7 +10,7 @@ from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import check_can_read_files, slices
 from sdefit.data.controls import Sampled, TimeFunction
 from sdefit.data.experiment import Experiment
-from sdefit.data.readings import node_times
+from sdefit.data.readings import Tabulated, node_times
 from sdefit.data.shards import Shard
 from sdefit.model.observation import without_glitches
 
@@ -66,7 +66,8 @@ def cut(run: Experiment, paths: slice, rows: slice | Array) -> Experiment:
         return piece
     first, last = np.searchsorted(control.times, piece.times[[0, -1]])
     near = slice(max(first - 2, 0), last + 2)
-    return replace(piece, control=Sampled(control.times[near], control.values[..., near, :], control.hold))
+    own = type(control)(control.times[near], control.values[..., near, :], control.hold)
+    return replace(piece, control=own)
 
 
 def _tabulated(run: Experiment) -> Experiment:
@@ -74,4 +75,4 @@ def _tabulated(run: Experiment) -> Experiment:
     if not isinstance(run.control, TimeFunction) or len(run.times) < 2:
         return run
     edges = node_times(run)
-    return replace(run, control=Sampled(edges, run.control.series((edges[:-1] + edges[1:]) / 2)[0]))
+    return replace(run, control=Tabulated(edges, run.control.series((edges[:-1] + edges[1:]) / 2)[0]))
