@@ -8,10 +8,12 @@ from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME, Domain, split_inputs, stack_inputs
 from sdefit.estimators.account import terms_in_words
 from sdefit.estimators.hidden.derivatives import Parameters
+from sdefit.estimators.hidden.noise import Noise
 from sdefit.estimators.hidden.objective import Fit, OneStep
 from sdefit.estimators.rows import extremes_first
 from sdefit.model.hidden import with_hidden_states
 from sdefit.model.learned import LearnedSDE
+from sdefit.model.roots import root, times_noise
 from sdefit.regression.evidence import Prior
 from sdefit.regression.layout import entry_patterns
 from sdefit.regression.library import Library, lay_out
@@ -23,12 +25,9 @@ from sdefit.terms.radial import KERNELS
 _SMALL = 0.03  # of a state's speed: the largest change of a weight for which a draw is still linear in it
 
 
-def as_sde(objective: OneStep, fit: Fit, noise: tuple[Array, Array, Array], plain: LearnedSDE) -> LearnedSDE:
-    """The fit's drift, with the `noise` factor, the sensors' deviations and their variances' errors.
-
-    The standard units, the names and the rest of the record are those of the `plain` model.
-    """
-    model, log, (factor, sensors, errors) = fit.model, objective.log, noise
+def as_sde(objective: OneStep, fit: Fit, noise: Noise, plain: LearnedSDE) -> LearnedSDE:
+    """The standard units, the names and the rest of the record are those of the `plain` model."""
+    model, log, (factor, sensors, errors, covariances) = fit.model, objective.log, noise
     n, order = len(sensors), model.order
     names = replace(plain.names, state=(*plain.names.state, *_hidden_names(order - n, plain.names.inputs)))
     mean, scale = (
@@ -36,10 +35,14 @@ def as_sde(objective: OneStep, fit: Fit, noise: tuple[Array, Array, Array], plai
         for part, value in ((plain.domain.mean, 0.0), (plain.domain.scale, 1.0))
         for t, x, u in [split_inputs(part[:, None], n)]
     )
-    z = mean[:, None] + scale[:, None] * model.inputs(log, fit.filtered.means[0])[:, log.durations > 0]
+    rng = np.random.default_rng(0)
+    states = (
+        fit.filtered.means[0] + times_noise(root(covariances.T), rng.standard_normal((order, len(log)))).T
+    )
+    z = mean[:, None] + scale[:, None] * model.inputs(log, states)[:, log.durations > 0]
     domain = replace(Domain.around(z, order), mean=mean, scale=scale)
     domain.low[TIME], domain.high[TIME] = plain.domain.low[TIME], plain.domain.high[TIME]
-    support = extremes_first(np.random.default_rng(0).permutation(z, axis=1))[:, : plain.support.shape[1]]
+    support = extremes_first(rng.permutation(z, axis=1))[:, : plain.support.shape[1]]
 
     sizes, patterns = scale[domain.states], entry_patterns(order, full=True)
     diffusion = np.outer(sizes, sizes) * (factor @ factor.T) / log.step

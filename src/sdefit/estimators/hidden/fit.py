@@ -10,33 +10,33 @@ from sdefit.compute.limits import MAX_HIDDEN
 from sdefit.compute.progress import announce
 from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
-from sdefit.estimators.hidden.derivatives import products
 from sdefit.estimators.hidden.export import as_sde
-from sdefit.estimators.hidden.growth import STEPS, linear_models, speeds_of
+from sdefit.estimators.hidden.growth import STEPS, linear_models
 from sdefit.estimators.hidden.horizon import (
     Candidate,
+    as_free_run,
     best_free_run,
     best_one_step,
     by_schwarz,
-    held_out_errors,
     quiet,
     resolved,
+    rms_errors,
 )
 from sdefit.estimators.hidden.log import Log
-from sdefit.estimators.hidden.objective import Fit, FreeRun, OneStep
+from sdefit.estimators.hidden.noise import noise_of
+from sdefit.estimators.hidden.objective import Fit, OneStep
 from sdefit.estimators.hidden.signs import foretells, noting, recent_means
 from sdefit.estimators.paths.parts import load
 from sdefit.estimators.paths.rows import PathRows, variance_inflation
-from sdefit.model.filtering import Gaussian, diagonals
+from sdefit.model.filtering import Gaussian
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.observation import Observation
 from sdefit.terms.protocol import Term
 
 _SEARCH_ROWS, _LAST_ROWS = 5000, 30_000
 _DETERMINISTIC = 0.5  # in standard deviations: the largest error at which free runs may be fitted
-_CLEARLY = 0.9  # the share of a rival's held-out error that a free-run fit must get below
+_CLEARLY = 0.0  # the share by which a free-run fit's held-out error must be less than its rival's
 _TIME_HANDICAP = 0.05, 3.0  # a model in time has seen the held-out rows: in log likelihood, and in error
-_NEW_INPUTS = 1.3  # held-out errors understate those under new inputs
 
 
 def fit_hidden(
@@ -53,16 +53,19 @@ def fit_hidden(
     log, known = whole.within(_SEARCH_ROWS), None if sensors is None else sensors / scale
     linear = _orders(log, count, known)
     free = best_free_run(linear, log, waves) if plain.domain.varies[plain.domain.controls].any() else None
-    error = np.exp(np.log(_free_run_errors(free)).mean()) if free else np.inf
+    error = np.exp(np.log(free.errors).mean()) if free else np.inf
     one_step = best_one_step(linear, log, waves)
-    trusts_free_runs = error < min(_DETERMINISTIC, _CLEARLY * _free_run_error(one_step))
-    best = free if free and trusts_free_runs and not _is_a_noisy_loop(one_step) else one_step
-    if count is None and not _beats(best, error if best is free else None, plain, log):
+    rival = as_free_run(one_step) if free else None
+    trusts_free_runs = free and error < _DETERMINISTIC and not (rival and rival.score < free.score + _CLEARLY)
+    best = free if free and trusts_free_runs and not _is_a_noisy_loop(one_step, error) else one_step
+    if count is None and not _beats(best, best is free, plain, log):
         return None
     announce("fitting all the data")
     objective, fit = _polished(best, whole)
-    errors = _free_run_errors(best) if best is free else None
-    return as_sde(objective, fit, _noise(objective, fit, errors, known), _noted(plain, is_free=best is free))
+    errors = best.errors if best is free else None
+    return as_sde(
+        objective, fit, noise_of(objective, fit, errors, known), _noted(plain, is_free=best is free)
+    )
 
 
 def _noted(plain: LearnedSDE, *, is_free: bool) -> LearnedSDE:
@@ -89,21 +92,14 @@ def _orders(log: Log, count: int | None, sensors: Array | None) -> list[Candidat
     return [candidate for k, candidate in enumerate(found) if top - 2 <= k <= top or k == best]
 
 
-def _free_run_errors(candidate: Candidate) -> Array:
-    return held_out_errors(candidate.log, candidate.fit.filtered.means[1])
+def _is_a_noisy_loop(candidate: Candidate, error: float) -> bool:
+    """Whether the controls answer to noise that the model explains. A free run would learn the controller.
 
-
-def _free_run_error(candidate: Candidate) -> float:
-    """That of a model that was fitted one step ahead, and has seen the held-out rows."""
-    own = candidate.objective.log
-    fit = FreeRun(own.without(own.held_out), candidate.objective.speeds).fit(
-        quiet(candidate.model), candidate.fit.filtered.means[0]
-    )
-    return float(np.exp(np.log(held_out_errors(own, fit.filtered.means[1])).mean())) if fit else np.inf
-
-
-def _is_a_noisy_loop(candidate: Candidate) -> bool:
-    """Whether the controls answer to noise that the model explains. A free run would learn the controller."""
+    That bias is no larger than the free runs' `error`, unless the plant is unstable.
+    """
+    growth = np.linalg.eigvals(candidate.fit.filtered.linear.slope.mean(0)).real.max()
+    if error < _DETERMINISTIC / 10 and growth * candidate.log.durations.sum() < 10:
+        return False
     log, n = candidate.objective.log, len(candidate.model.sensors)
     read = ~np.isnan(log.values).all(1)
     innovations, variances, _ = candidate.fit.filtered.innovations[:, read, :n]
@@ -114,8 +110,8 @@ def _is_a_noisy_loop(candidate: Candidate) -> bool:
     )
 
 
-def _beats(best: Candidate, error: float | None, plain: LearnedSDE, log: Log) -> bool:
-    """By its held-out `error` if it was fitted to free runs, else by Schwarz's criterion."""
+def _beats(best: Candidate, is_free: bool, plain: LearnedSDE, log: Log) -> bool:
+    """By its held-out error if it was fitted to free runs, else by Schwarz's criterion."""
     domain, uses_time = plain.domain, plain.drift_field.inputs[:, TIME].any() and len(log.areas) > 0
     filter, (_, mean, offset), (_, scale, size) = (
         plain.as_filter(domain),
@@ -125,19 +121,20 @@ def _beats(best: Candidate, error: float | None, plain: LearnedSDE, log: Log) ->
     readings = Readings(
         domain.mean[TIME] + domain.scale[TIME] * log.times,
         log.step * log.durations,
-        mean + scale * (log if error is None else log.without(log.held_out)).values,
+        mean + scale * (log.without(log.held_out) if is_free else log).values,
         offset + size * log.controls(np.zeros(len(log.areas))).T,
         np.zeros(len(log), bool),
         (),
     )
     prior = Gaussian(mean[0], np.diag(scale[0] ** 2))
-    if error is not None:
+    if is_free:
         sensors = Observation.independent(quiet(best.model).sensors * scale[0])
         filter = replace(
             filter, diffusion=lambda z: np.zeros((z.shape[1], *prior.covariance.shape)), observation=sensors
         )
-        errors = held_out_errors(log, (filter.plain(readings, prior).means[1] - mean) / scale)
-        return not np.exp(np.log(errors).mean()) * _TIME_HANDICAP[1] ** uses_time < error
+        errors = rms_errors(log, (filter.plain(readings, prior).means[1] - mean) / scale, log.held_out)
+        own = rms_errors(best.log, best.fit.filtered.means[1], best.log.held_out)
+        return not np.log(errors / own).mean() + uses_time * np.log(_TIME_HANDICAP[1]) < 0
     if best.model.order == domain.n_states and not best.model.delays.any() and not uses_time:
         return False
     loss = -np.nansum(filter.plain(readings, prior).innovations[2] + np.log(scale))
@@ -162,33 +159,3 @@ def _polished(best: Candidate, whole: Log) -> tuple[OneStep, Fit]:
             if trial.loss < fit.loss + np.log(objective.independent) / 2:
                 objective, fit = without, trial
     return objective, fit
-
-
-def _noise(
-    objective: OneStep, fit: Fit, errors: Array | None, known: Array | None
-) -> tuple[Array, Array, Array]:
-    """The noise's factor, the sensors' deviations, and the standard errors of their variances.
-
-    After a fit to free runs the likelihood gives their shape, and the held-out `errors` the noise's size.
-    """
-    model, log, n = fit.model, objective.log, len(fit.model.sensors)
-    if errors is not None:
-        objective = OneStep(log, objective.speeds, learns_drift=False, learns_sensors=known is None)
-        guess = np.diag(speeds_of(fit) * errors.mean() * np.median(log.durations) ** 0.5)
-        start = replace(model, noise=guess, sensors=errors / 2 if known is None else known)
-        found = objective.fit(start, fit.filtered.means[0])
-        likeliest = objective.improve(found, STEPS) if found else replace(fit, model=start)
-        model = likeliest.model
-        spread = diagonals(
-            replace(model, sensors=np.full(n, 1e3)).along(log, fit.filtered.linear, 0.0).covariances[1]
-        )
-        wanted = np.maximum((_NEW_INPUTS * errors) ** 2 - model.sensors**2, errors**2 / 10)
-        model = replace(
-            model, noise=model.noise * np.exp(np.log(wanted / (spread[:, :n].mean(0) + 1e-300)).mean() / 2)
-        )
-        fit = likeliest
-    information = products(fit.model, log, fit.filtered, variances=True)[:-1, :-1]
-    own = slice(len(information) - n - model.order * (model.order + 1) // 2, None)
-    units = np.sqrt(information.diagonal()[own]) + 1e-300
-    inverse = np.linalg.pinv(information[own, own] / np.outer(units, units), 1e-8, hermitian=True)
-    return model.noise, model.sensors, (np.sqrt(np.abs(inverse.diagonal())) / units)[-n:] * (known is None)

@@ -115,7 +115,7 @@ def nonlinear_models(
             start := objective.fit(fit.model.with_term(terms[gains.argmax()]), fit.filtered.means[0])
         ):
             return
-        fit = objective.improve(start, STEPS // 2)
+        fit = objective.settled(objective.improve(start, STEPS // 2))
         yield fit
 
 

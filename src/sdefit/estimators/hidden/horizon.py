@@ -18,6 +18,8 @@ from sdefit.estimators.paths.rows import variance_inflation
 from sdefit.terms.protocol import Term
 
 _MOST_TERMS, _PATIENCE = 12, 3
+_PROGRESS = 0.05  # the share by which that many terms must lower the error
+_MOST_GROWN = 3  # hidden states in a nonlinear model, unless more were asked for
 _TURN = 0.35  # radians of the fastest oscillation in one step, for a nonlinear model
 _MOST_INFLATION = 10.0
 _ERROR = 0.3  # in standard deviations, that a free run's filter allows for while it finds the start
@@ -34,6 +36,10 @@ class Candidate:
     fit: Fit
     score: float
     log: Log
+
+    @property
+    def errors(self) -> Array:
+        return free_run_errors(self.fit, self.log, self.objective)
 
     @property
     def model(self) -> StateSpace:
@@ -71,7 +77,7 @@ def best_one_step(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) 
         return best
 
     announce("looking for nonlinear terms")
-    return min(map_blocks(grow, linear), key=lambda candidate: candidate.score)
+    return min([*linear, *map_blocks(grow, _to_grow(linear))], key=lambda candidate: candidate.score)
 
 
 def best_free_run(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) -> Candidate | None:
@@ -83,20 +89,17 @@ def best_free_run(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) 
 
     def grow(task: tuple[Candidate, int]) -> Iterator[Candidate]:
         start, seed = task
-        losses = [start.fit.loss]
+        errors = [np.log(start.model.sensors).mean()]
         grown = nonlinear_models(start.objective, start.fit, waves, seed, polynomials=seed % 2 == 0)
         for fit in islice(grown, _MOST_TERMS):
             yield _by_held_out(start.objective, fit, start.log)
-            losses.append(fit.loss)
-            if (
-                len(losses) > _PATIENCE
-                and losses[-1 - _PATIENCE] - fit.loss < count_parameters(fit.model) / 4
-            ):
+            errors.append(np.log(fit.model.sensors).mean())
+            if len(errors) > _PATIENCE and errors[-1 - _PATIENCE] - errors[-1] < _PROGRESS:
                 return
 
     # Paths that grow from different ridges end far apart, so the best start gets more of them.
-    least, found = min(start.score for start in starts), list(starts)
-    tasks = [(start, seed) for start in starts if start.score < least + 1 for seed in (0, 1)]
+    found = list(starts)
+    tasks = [(start, seed) for start in _to_grow(starts) for seed in (0, 1)]
     for stage in range(2):
         for done, path in enumerate(map_blocks(lambda task: list(grow(task)), tasks)):
             announce("fitting free runs", (stage + (done + 1) / len(tasks)) / 2)
@@ -107,28 +110,54 @@ def best_free_run(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) 
     return best
 
 
+def _to_grow(starts: Sequence[Candidate]) -> Sequence[Candidate]:
+    """Many states in a linear model mostly mimic a nonlinear one with few."""
+    return [s for s in starts if s.model.order - len(s.model.sensors) <= _MOST_GROWN] or starts[:1]
+
+
+def as_free_run(candidate: Candidate) -> Candidate | None:
+    """A model that was fitted one step ahead, scored by its free runs. It has seen the held-out rows."""
+    log = candidate.log
+    objective = FreeRun(log.without(log.held_out), candidate.objective.speeds)
+    fit = objective.fit(quiet(candidate.model), candidate.fit.filtered.means[0])
+    return _by_held_out(objective, objective.settled(fit), log) if fit else None
+
+
 def _linear_free_run(model: StateSpace, log: Log) -> Candidate | None:
     whole = resolved(log, model)
     objective = FreeRun(whole.without(whole.held_out), np.ones(model.order), count=log.count)
     if not (fit := objective.fit(quiet(model))):
         return None
-    if not (fit := objective.fit(standardised(objective.improve(fit, STEPS)))):
+    if not (fit := objective.fit(standardised(objective.improve(objective.settled(fit), STEPS)))):
         return None
     errors = fit.filtered.innovations[0, :, : len(model.sensors)].T
     count = objective.log.count / min(variance_inflation(errors).max(), _MOST_INFLATION)
     objective = replace(objective, speeds=speeds_of(fit), count=count)
-    return _by_held_out(objective, fit, whole) if (fit := objective.fit(fit.model)) else None
+    return (
+        _by_held_out(objective, objective.settled(fit), whole) if (fit := objective.fit(fit.model)) else None
+    )
 
 
 def _by_held_out(objective: OneStep, fit: Fit, whole: Log) -> Candidate:
     """The held-out blocks are few, and the best of many models is lucky on them, so parameters cost too."""
-    error = np.log(held_out_errors(whole, fit.filtered.means[1])).mean()
+    error = np.log(free_run_errors(fit, whole, objective)).mean()
     return Candidate(objective, fit, float(error) + 1.5 * count_parameters(fit.model) / whole.count, whole)
 
 
-def held_out_errors(log: Log, forecasts: Array) -> Array:
-    """The root mean square error (n,) of `forecasts` (K, N) on the held-out blocks."""
-    errors = (log.values - forecasts[:, : log.values.shape[1]])[log.held_out[:, 0]]
+def free_run_errors(fit: Fit, whole: Log, objective: OneStep) -> Array:
+    """The error (n,) on the held-out blocks: the geometric mean of one long run's, and that of fresh starts.
+
+    In one long run, an undamped hidden state can keep time with a repeated signal, as a clock would.
+    """
+    log, later = whole.restarted
+    fresh = objective.on(log.without(later)).fit(fit.model, fit.filtered.means[0])
+    anew = rms_errors(log, fresh.filtered.means[1], later) if fresh else 1.0
+    return np.sqrt(rms_errors(whole, fit.filtered.means[1], whole.held_out) * anew)
+
+
+def rms_errors(log: Log, forecasts: Array, mask: Array) -> Array:
+    """The root mean square error (n,) of `forecasts` (K, N) at the nodes in `mask`."""
+    errors = (log.values - forecasts[:, : log.values.shape[1]])[mask[:, 0]]
     return np.asarray(np.sqrt(np.nansum(errors**2, axis=0) / np.isfinite(errors).sum(0).clip(1)) + 1e-12)
 
 

@@ -13,7 +13,7 @@ from sdefit.data.readings import Readings
 
 _STRETCH = 1500  # rows in a piece of a record that is too long to use whole
 _SMOOTH = 0.1  # how far a state may move, in standard deviations, between the rows that thinning leaves
-_HELD_OUT_BLOCKS = 5
+_HELD_OUT_BLOCKS, _HISTORY = 5, 30  # and the rows from which a forecast finds its start
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +117,17 @@ class Log:
         blocks = np.ceil(_HELD_OUT_BLOCKS * lengths / len(self))
         places = (np.arange(len(self)) - first[self.stretches - 1]) / lengths
         return np.asarray((places * blocks % 1 >= 0.75)[:, None])
+
+    @cached_property
+    def restarted(self) -> tuple["Log", Array]:
+        """The log, cut anew a short history before each held-out block; and a mask (K, 1) of the rest."""
+        rows = np.cumsum(~np.isnan(self.values).all(1))
+        begins = np.flatnonzero(np.diff(self.held_out[:, 0].astype(int), prepend=0) > 0)
+        cuts = np.searchsorted(rows, rows[begins] - _HISTORY)
+        cuts = cuts[self.stretches[cuts] == self.stretches[begins]]
+        log = self.at(np.arange(len(self)), np.isin(np.arange(len(self)), cuts))
+        since = rows - rows[log.durations == 0][log.stretches - 1]
+        return log, np.asarray((since >= _HISTORY)[:, None] | self.held_out)
 
     def without(self, mask: Array) -> "Log":
         return replace(self, values=np.where(mask, np.nan, self.values))

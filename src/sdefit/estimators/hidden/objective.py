@@ -13,6 +13,7 @@ from sdefit.model.filtering import Pass
 
 _STEEPEST = 10.0  # the prior's standard deviation for a ridge's coefficients
 _SETTLED = 0.1  # the fall in the loss below which steps are not worth taking
+_ALLOWANCE = 3.0  # on a free run's errors, since they are correlated
 _DAMPING = 1e-8, 1e-2, 1e5  # the least, the first and the most
 
 
@@ -112,6 +113,9 @@ class OneStep:
             .astype(bool)
         )
 
+    def settled(self, fit: Fit) -> Fit:
+        return fit
+
     def weight(self, fit: Fit) -> float:
         """What scales the rows to unit noise."""
         return 1.0
@@ -142,6 +146,14 @@ class FreeRun(OneStep):
 
     def on(self, log: Log) -> "FreeRun":
         return replace(self, log=log, count=self.count * log.count / self.log.count)
+
+    def settled(self, fit: Fit) -> Fit:
+        """With a filter that allows for errors of the present size, lest the start's prior dominate."""
+        for _ in range(2):
+            innovations, variances, _ = fit.filtered.innovations[:, :, : len(fit.model.sensors)]
+            sensors = _ALLOWANCE * fit.model.sensors * np.sqrt(np.nanmean(innovations**2 / variances, axis=0))
+            fit = self.fit(replace(fit.model, sensors=sensors.clip(1e-5, 1)), fit.filtered.means[0]) or fit
+        return fit
 
     def weight(self, fit: Fit) -> float:
         return self.count / self._squares(fit.filtered)
