@@ -96,8 +96,10 @@ def _input_rows(dynamics: Dynamics) -> list[list[str]]:
 def _settings(model: LearnedSDE) -> dict[str, str]:
     record, names = model.record, model.full.names
     settings = {"method": record.method, **record.settings, "diffusion": record.diffusion}
-    for name, columns in (("length_scales", names.inputs), ("floor", names.state)):
+    for name, kind in (("length_scales", "inputs"), ("floor", "state")):
         if isinstance(settings.get(name), list):
+            columns = getattr(names, kind)
+            columns = columns if len(columns) == len(settings[name]) else getattr(model.names, kind)
             settings[name] = dict(zip(columns, settings[name], strict=False))
     return {name: _in_words(value) for name, value in settings.items() if value is not None}
 
