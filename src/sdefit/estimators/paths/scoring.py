@@ -62,7 +62,8 @@ class FilteredRounds(Rounds):
             observation=(sensors if known is None else Observation.independent(known)).as_lists()
         )
         drift = [replace(library, required=library.terms) for library in libraries[:n]]
-        outcome = self.refit(start, [*drift, *libraries[n:]], Effort.FIRST_GLANCE)
+        # From so far off, whole steps overshoot into drifts that are too fast for the readings to show.
+        outcome = self.refit(start, [*drift, *libraries[n:]], Effort.FIRST_GLANCE, longest=0.5)
         # Rows hold the gain fixed, and so understate the evidence for a state's pull on itself. It stays.
         choices = [
             Choice(replace(library, required=(*library.required, Monomial((state_input(i),)))), choice.priors)
@@ -70,7 +71,9 @@ class FilteredRounds(Rounds):
         ]
         return replace(outcome, choices=[*choices, *outcome.choices[n:]])
 
-    def refit(self, pilot: Outcome, libraries: Sequence[Library], effort: Effort) -> Outcome:
+    def refit(
+        self, pilot: Outcome, libraries: Sequence[Library], effort: Effort, longest: float = 1.0
+    ) -> Outcome:
         """Choose terms about the pilot, then take damped steps of Fisher scoring with those terms."""
         libraries = within_budget(libraries, pilot.choices, _UNKNOWNS)
         blocks = self.paths.blocks_for(layout := self.lay_out(libraries), effort)
@@ -78,7 +81,7 @@ class FilteredRounds(Rounds):
         sums = self.paths.sums(layout, pilot.model, blocks, noise)
         step = first = self._step(sums, layout, effort, pilot, libraries, choose=True)
         # Dropping and shrinking terms loses likelihood. Later steps lose it only by not being exact.
-        slack, length, last_size = _SLACK / first.sums.count, 1.0, np.inf
+        slack, length, last_size = _SLACK / first.sums.count, longest, np.inf
         least = first.sums.mean_log_likelihood - slack - _FIRST_LOSS
         for _ in range(_MOST_PASSES if blocks else 1):  # on all of a large record, two steps are enough
             trial, weights = self._taken(step, length)
@@ -95,7 +98,7 @@ class FilteredRounds(Rounds):
                 step, size = following, float(move @ following.scoring.equations.gram @ move)
                 if size < _SETTLED * len(move):
                     break
-                length, last_size = (min(2 * length, 1.0) if size <= last_size else length / 2), size
+                length, last_size = (min(2 * length, longest) if size <= last_size else length / 2), size
             if length < _SHORTEST:
                 return replace(step.pilot, glitches=step.sums.glitch_times)
         outcome = self._taken(step, length)[0]
