@@ -70,6 +70,8 @@ def _settings_in_use(outcome: Outcome, rows: Rows, settings: Settings) -> dict[s
         if prior.variance > 0
     ]
     return {
+        "hidden": settings.hidden,
+        "time_dependent": settings.time_dependent,
         "diffusion": settings.diffusion,
         "constraint": settings.constraint,
         "kernel": settings.kernel,

@@ -119,16 +119,45 @@ def nonlinear_models(
         yield fit
 
 
+def modulated_models(objective: OneStep, fit: Fit) -> Iterator[Fit]:
+    """Let the noise grow along the most promising direction, fit all the parameters again, and repeat."""
+    while True:
+        model, z = fit.model, fit.model.inputs(objective.log, fit.filtered.means[0])
+        directions = _plain_directions(model)
+        along = directions @ np.delete(z, TIME, axis=0)
+        # Each direction is tried from its middle and from both its ends.
+        rows = [
+            np.append(shift * y.std() - y.mean(), v) / y.std() / 2
+            for v, y in zip(directions, along, strict=True)
+            for shift in (-2, 0.1, 2)
+            if y.std() > 1e-9
+        ]
+        before, starts = model.level(z, fit.filtered.covariances[0])[0].mean(), []
+        for row in rows:
+            more = replace(model, modulation=np.vstack([model.modulation, row]))
+            shrink = np.sqrt(before / more.level(z, fit.filtered.covariances[0])[0].mean())
+            starts.append(objective.fit(replace(more, noise=shrink * model.noise), fit.filtered.means[0]))
+        start = min(filter(None, starts), key=lambda start: start.loss, default=fit)
+        if start.loss >= fit.loss:
+            return
+        fit = objective.improve(start, STEPS // 2)
+        yield fit
+
+
+def _plain_directions(model: StateSpace) -> Array:
+    """Each state and control, and each reading's rate. Saturation acts on the first, friction on the last."""
+    return np.vstack([np.eye(model.n_affine - 1), model.weights[: len(model.sensors), 1 : model.n_affine]])
+
+
 def _candidates(fit: Fit, log: Log, rng: np.random.Generator) -> list[Term]:
     model = fit.model
-    size, n = model.n_affine - 1, len(model.sensors)
+    size = model.n_affine - 1
     inputs = state_input(np.arange(size)).tolist()
     powers = [(i,) * degree for i in inputs for degree in (2, 3)]
     mixed = combinations_with_replacement(inputs, 2) if size <= 6 else ()
     cubes = combinations_with_replacement(inputs[: model.order], 3) if model.order <= 3 else ()
-    # Saturation acts on a reading or a control, friction on a reading's rate, and other effects on anything.
     z = np.delete(model.inputs(log, fit.filtered.means[0]), TIME, axis=0)
-    plain = np.vstack([np.eye(size), model.weights[:n, 1 : 1 + size]])
+    plain = _plain_directions(model)
     directions = np.vstack(
         [plain[rng.integers(len(plain), size=_CANDIDATES // 2)], rng.normal(size=(_CANDIDATES // 2, size))]
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import map_blocks
 from sdefit.compute.progress import announce
 from sdefit.estimators.hidden.derivatives import Parameters
-from sdefit.estimators.hidden.growth import STEPS, nonlinear_models, speeds_of, standardised
+from sdefit.estimators.hidden.growth import STEPS, modulated_models, nonlinear_models, speeds_of, standardised
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.objective import Fit, FreeRun, OneStep
 from sdefit.estimators.hidden.statespace import StateSpace
@@ -49,7 +50,11 @@ class Candidate:
 def count_parameters(model: StateSpace) -> int:
     """Those that the data can tell apart: the hidden states' coordinates are arbitrary."""
     n, order = len(model.sensors), model.order
-    nonlinear = model.weights[:, model.n_affine :].size + Parameters(model).parts[1].size
+    nonlinear = (
+        model.weights[:, model.n_affine :].size
+        + Parameters(model).parts["ridges"].size
+        + model.modulation.size
+    )
     return order * (2 * n + len(model.delays)) + np.count_nonzero(model.delays) + nonlinear
 
 
@@ -67,10 +72,13 @@ def best_one_step(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) 
 
     def grow(start: Candidate) -> Candidate:
         objective = replace(start.objective, log=resolved(log, start.model), speeds=speeds_of(start.fit))
-        best = start
-        if fit := objective.fit(standardised(start.fit)):
-            objective = replace(objective, speeds=speeds_of(fit))
-            for grown in islice(nonlinear_models(objective, fit, waves, 0, least_gain=0), _MOST_TERMS):
+        if not (fit := objective.fit(standardised(start.fit))):
+            return start
+        objective = replace(objective, speeds=speeds_of(fit))
+        best = by_schwarz(objective, fit)
+        # Each can pass for the other, so the drift and the noise's level take two turns.
+        for models in (partial(nonlinear_models, waves=waves, seed=0, least_gain=0), modulated_models) * 2:
+            for grown in islice(models(objective, best.fit), _MOST_TERMS):
                 if (candidate := by_schwarz(objective, grown)).score > best.score:
                     break
                 best = candidate
@@ -163,7 +171,12 @@ def rms_errors(log: Log, forecasts: Array, mask: Array) -> Array:
 
 def quiet(model: StateSpace) -> StateSpace:
     """With no diffusion, its filter only finds where a run starts."""
-    return replace(model, noise=0 * model.noise, sensors=np.full(len(model.sensors), _ERROR))
+    return replace(
+        model,
+        noise=0 * model.noise,
+        modulation=model.modulation[:0],
+        sensors=np.full(len(model.sensors), _ERROR),
+    )
 
 
 def resolved(log: Log, model: StateSpace, fineness: float = 1.0) -> Log:

@@ -84,9 +84,8 @@ class OneStep:
         Weights are damped alike, in units of their state's speed. Otherwise those of a state that hardly
         shows in the readings would take huge steps, and carry it far away.
         """
-        natural = (not model.is_linear or not self._learns_noise[0]) * Parameters(model).each(
-            0, 0, self.speeds[:, None] ** -2, 0, 0
-        )[free]
+        uniform = not (model.is_linear and self._learns_noise[0])
+        natural = uniform * Parameters(model).each(weights=self.speeds[:, None] ** -2)[free]
         own = curvature.diagonal()
         typical = np.median(own[natural > 0] / natural[natural > 0]) if natural.any() else 0
         return np.asarray(np.where(natural > 0, typical * natural, own + 1e-12 * own.max()))
@@ -100,18 +99,18 @@ class OneStep:
     def precisions(self, model: StateSpace) -> Array:
         """Of the prior, which is flat but for the nonlinear terms."""
         weights = (np.arange(model.weights.shape[1]) >= model.n_affine) / self.speeds[:, None] ** 2
-        return Parameters(model).each(0, _STEEPEST**-2, weights, 0, 0)
+        return Parameters(model).each(ridges=_STEEPEST**-2, weights=weights, modulation=_STEEPEST**-2)
 
     def free(self, model: StateSpace, score: Array) -> Array:
         """Which parameters a step may move. A delay rests at zero unless its score points up."""
         delays = (
             self.learns_delays & self.learns_drift & ((model.delays > 0) | (score[: len(model.delays)] > 0))
         )
-        return (
-            Parameters(model)
-            .each(delays, self.learns_drift, self.learns_drift, *self._learns_noise)
-            .astype(bool)
+        drift, (noise, sensors) = self.learns_drift, self._learns_noise
+        free = Parameters(model).each(
+            delays=delays, ridges=drift, weights=drift, modulation=noise, noise=noise, sensors=sensors
         )
+        return free > 0
 
     def settled(self, fit: Fit) -> Fit:
         return fit

@@ -24,16 +24,20 @@ def with_hidden_if_needed(
     count = None if settings.hidden == "auto" else settings.hidden
     reason = "they were asked for" if count else _why_more(paths, plain, settings)
     if not reason:
-        return noting(plain, "hidden states", "none, since nothing in the past foretells the innovations")
+        return noting(
+            plain,
+            "search for hidden states",
+            "not needed, since nothing in the past foretells the innovations",
+        )
     from sdefit.estimators.hidden.fit import fit_hidden  # it loads Numba
 
     waves = list(dict.fromkeys(t for c in choices for t in c.priors if t.kind.is_periodic))
     noted, known = (
-        noting(plain, "hidden states", f"sought, since {reason}"),
+        noting(plain, "search for hidden states", f"made, since {reason}"),
         settings.per_state("sensor_noise", plain.names),
     )
     better = fit_hidden(paths, noted, count, waves, known)
-    return better or noting(plain, "hidden states", f"none helped, though {reason}")
+    return better or noting(plain, "search for hidden states", f"made in vain, since {reason}")
 
 
 def _why_more(paths: PathRows, model: LearnedSDE, settings: Settings) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdefit.compute.arrays import Array
 from sdefit.compute.parallel import check_cancelled
-from sdefit.data.domain import Domain, stack_inputs, state_input
+from sdefit.data.domain import TIME, Domain, stack_inputs, state_input
 from sdefit.estimators.hidden.log import Log
 from sdefit.model.filtering import Gaussian, Linear, Pass, run_forward
 from sdefit.model.observation import Observation
@@ -17,13 +17,13 @@ from sdefit.terms.polynomials import CONSTANT, Monomial
 from sdefit.terms.protocol import Term, is_affine
 from sdefit.terms.radial import KERNELS
 
-_MOST_SWEEPS, _TOLERANCE = 8, 0.02
+_MOST_SWEEPS, _TOLERANCE = 10, 0.02
 _FAR = 1000.0  # standard deviations: a trajectory out here has diverged
 
 
 @dataclass(frozen=True, eq=False)
 class StateSpace:
-    """`dX = weights @ features dt + noise dW` in N states, of which the first n are read.
+    """`dX = weights @ features dt + √level noise dW` in N states, of which the first n are read.
 
     Attributes
     ----------
@@ -32,6 +32,8 @@ class StateSpace:
     noise : (N, N), a factor of the diffusion
     sensors : (n,), the standard deviations of the readings' errors
     delays : (d,)
+    modulation : (r, 1 + N + d)
+        The noise's level is one, plus the square of each of these affine functions.
     """
 
     terms: tuple[Term, ...]
@@ -39,12 +41,13 @@ class StateSpace:
     noise: Array
     sensors: Array
     delays: Array
+    modulation: Array
 
     @classmethod
     def linear(cls, weights: Array, noise: Array, sensors: Array, delays: Array) -> "StateSpace":
         """The columns of `weights` are for the constant, the states and the controls."""
         terms = (CONSTANT, *(Monomial((state_input(i),)) for i in range(weights.shape[1] - 1)))
-        return cls(terms, weights, noise, sensors, delays)
+        return cls(terms, weights, noise, sensors, delays, np.empty((0, weights.shape[1])))
 
     @property
     def order(self) -> int:
@@ -86,45 +89,60 @@ class StateSpace:
         times = np.where(log.durations > 0, (log.times + np.roll(log.times, 1)) / 2, log.times)
         return np.asarray(stack_inputs(times, states.T, log.controls(self.delays)))
 
-    def along(self, log: Log, linear: Linear, start: float = 1.0) -> Pass:
-        """One pass with this linearised drift, from states of this variance."""
+    def level(self, z: Array, covariances: Array) -> tuple[Array, Array]:
+        """The noise's mean level (K,) about inputs `z`, and its derivatives (r, 1 + N + d, K)."""
+        affine = np.vstack([np.ones(z.shape[1]), np.delete(z, TIME, axis=0)])
+        halves, states = (self.modulation @ affine)[:, None] * affine, slice(1, 1 + self.order)
+        halves[:, states] += (covariances @ self.modulation[:, states].T).T
+        return 1 + np.tensordot(self.modulation, halves), 2 * halves
+
+    def along(self, log: Log, linear: Linear) -> Pass:
+        """One pass over these linearised steps."""
         unread = np.zeros(self.order - len(self.sensors))
         values = np.column_stack([log.values, np.tile(unread + np.nan, (len(log), 1))])
-        linear = linear._replace(diffusion=np.tile(self.noise @ self.noise.T, (len(log), 1, 1)))
         sensors, ones = Observation.independent(np.append(self.sensors, unread)), np.ones(self.order)
-        return run_forward(
-            log.durations, values, linear, sensors, Gaussian(0 * ones, np.diag(start * ones)), ones
-        )
+        prior = Gaussian(0 * ones, np.diag(ones))
+        return run_forward(log.durations, values, linear, sensors, prior, ones)
 
-    def filter(self, log: Log, guess: Array | None = None) -> Pass | None:
-        """Newton's method on the whole trajectory, from a `guess` (K, N) of it. None if that fails."""
+    def diffusion(self, level: Array) -> Array:
+        return np.asarray(np.multiply.outer(level, self.noise @ self.noise.T))
+
+    def filter(self, log: Log, guess: Array | None = None, forcing: Array | float = 0.0) -> Pass | None:
+        """Newton's method on the whole trajectory, from a `guess` (K, N) of it. None if that fails.
+
+        `forcing` (K, N) adds to the drift, as one draw of the noise would.
+        """
         order = self.order
-        centre = np.zeros((len(log), order)) if guess is None else guess
+        centre = np.zeros((len(log), order)) if guess is None else np.ascontiguousarray(guess)
         z = self.inputs(log, centre)
+        level = self.level(z, np.zeros((1, order, order)))[0]
         for _ in range(_MOST_SWEEPS):
             check_cancelled()
-            if self.is_linear:
-                drift, slope = (
-                    self.weights @ self.basis.values(z),
-                    np.tile(self.weights[:, 1 : 1 + order], (len(log), 1, 1)),
-                )
-            else:
-                features = self.basis.derivatives(z)
-                drift = self.weights @ features.values
-                slope = np.stack([features.first(j).T @ self.weights.T for j in range(order)], axis=2)
-            filtered = self.along(log, Linear(np.ascontiguousarray(centre), drift.T.copy(), slope, slope))
+            drift, slope = self._linearised(z)
+            filtered = self.along(
+                log, Linear(centre, np.ascontiguousarray(drift.T + forcing), slope, self.diffusion(level))
+            )
             middle = filtered.means[0]
             if not (np.abs(middle) < _FAR).all():
                 return None
-            if self.is_linear:
+            if self.is_linear and not self.modulation.size:
                 return filtered
             z[state_input(np.arange(order))] = middle.T
             # What the linearisation missed, beside what it had to foresee.
             change = np.einsum("kij,kj->ik", slope, middle - centre)
             defect = np.mean((self.weights @ self.basis.values(z) - drift - change) ** 2, axis=1)
-            if (
-                defect <= _TOLERANCE**2 * np.nanmean(filtered.innovations[0] ** 2) * np.mean(drift**2, axis=1)
-            ).all():
+            allowed = _TOLERANCE**2 * np.nanmean(filtered.innovations[0] ** 2) * np.mean(drift**2, axis=1)
+            before, level = level, self.level(z, filtered.covariances[0])[0]
+            if (defect <= allowed).all() and np.mean(np.abs(before / level - 1)) < _TOLERANCE / 4:
                 return filtered
             centre = middle
         return None
+
+    def _linearised(self, z: Array) -> tuple[Array, Array]:
+        """The drift (N, K) and its slope (K, N, N)."""
+        if self.is_linear:
+            slope = np.tile(self.weights[:, 1 : 1 + self.order], (z.shape[1], 1, 1))
+            return self.weights @ self.basis.values(z), slope
+        features = self.basis.derivatives(z)
+        slopes = [features.first(j).T @ self.weights.T for j in range(self.order)]
+        return self.weights @ features.values, np.stack(slopes, axis=2)
