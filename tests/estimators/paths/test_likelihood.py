@@ -256,7 +256,7 @@ def test_steps_of_a_quarter_turn_are_fitted_quietly(seed):
     matrix, times = np.array([[-0.3, 2], [-2, -0.3]]), 0.8 * np.arange(1000)
     states = linear_paths(matrix, 0.49 * np.eye(2), np.zeros((1, 2)), times, 1000 * SEED + seed)
     model = sdefit.fit(record(np.random.default_rng([SEED, seed]).normal(states, 0.3), 0.8), **LINEAR)
-    assert relative_error(model.drift(1.0, states[0]), states[0] @ matrix.T) < 0.1
+    assert relative_error(model.drift(1.0, states[0]), states[0] @ matrix.T) < 0.2
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

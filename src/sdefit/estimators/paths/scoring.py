@@ -163,7 +163,8 @@ class FilteredRounds(Rounds):
         spread = loadings @ posterior.covariance_factor
         errors = np.linalg.norm(spread, axis=1) + 1e-300
         z = loadings @ posterior.mean / errors
-        return np.linalg.lstsq(spread / errors[:, None], (np.hypot(z, 2**0.5) - z) / 2, rcond=1e-6)[0]
+        rises = (np.hypot(z, 2**0.5) - z) / 2
+        return np.asarray(np.linalg.lstsq(spread / errors[:, None], rises, rcond=1e-6)[0])
 
 
 def _is_kept(outcome: Outcome) -> Array:
