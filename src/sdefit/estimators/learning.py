@@ -62,7 +62,7 @@ def learn(
     if settings.constraint == "hard":
         return harden_search(model, outcome.choices, search.rows, settings.centres)
     if search.rows.paths and not snapshots and settings.allows_hidden:
-        return with_hidden_if_needed(search.rows.paths, model, outcome.choices, settings)
+        return with_hidden_if_needed(search.rows.paths, model, outcome, settings)
     return model
 
 

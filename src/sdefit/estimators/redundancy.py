@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from sdefit.compute.arrays import Array, varies
 from sdefit.data.controls import Feedback
@@ -16,6 +17,7 @@ from sdefit.data.domain import Domain, stack_inputs, state_input
 from sdefit.data.experiment import Experiment, Names
 from sdefit.estimators.settings import Settings
 from sdefit.model.field import Field
+from sdefit.model.hidden import with_hidden_states
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.observation import Observation
 
@@ -78,6 +80,15 @@ class Redundancy:
 
     def restored(self, model: LearnedSDE) -> LearnedSDE:
         """A model of the kept states, as one of them all."""
+        if model.full is not model:
+            hidden, n = model.record.hidden_states, len(self.offset)
+            wider = Redundancy(
+                [*self.kept, *range(n, n + len(hidden))],
+                block_diag(self.expansion, np.eye(len(hidden))),
+                np.append(self.offset, np.zeros(len(hidden))),
+                replace(self.names, state=(*self.names.state, *hidden)),
+            )
+            return with_hidden_states(wider.restored(model.full), len(hidden), model.delays)
         small, n = model.domain, len(self.offset)
         t, x, u = small.split(model.support)
         support = stack_inputs(t, self._whole(x).T, u.T)
@@ -92,7 +103,7 @@ class Redundancy:
         floor = np.zeros(n)
         floor[self.kept] = model.floor
         scales = np.full(domain.size, np.inf)
-        scales[self._inputs] = model.record.settings["length_scales"]
+        scales[self._inputs] = np.resize(model.record.settings["length_scales"], small.size)
         noise = self.expansion @ model.observation.covariance(model.sensor_noise**2) @ self.expansion.T
         sensors, errors = Observation(noise, np.zeros(n), np.zeros(n)), model.record.sensor_variance_error
         copies = [name for i, name in enumerate(self.names.state) if i not in self.kept]

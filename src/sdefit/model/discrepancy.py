@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sdefit.compute.arrays import Array, namespace
-from sdefit.data.domain import TIME, Domain
+from sdefit.data.domain import Domain
 from sdefit.terms.radial import exponent_matrix
 
 # Lengths are in standard deviations of the inputs.
@@ -46,10 +46,10 @@ class Discrepancy:
     sizes: Array
 
     @classmethod
-    def around(cls, domain: Domain, support: Array, sizes: Array, *, with_time: bool) -> "Discrepancy":
-        """The discrepancy that vanishes on the inputs `support` (D, P)."""
+    def around(cls, domain: Domain, support: Array, sizes: Array, ignored: list[int]) -> "Discrepancy":
+        """The discrepancy that vanishes on the inputs `support` (D, P), whatever the `ignored` ones are."""
         rates = np.ones(domain.size)
-        rates[TIME] = with_time
+        rates[ignored] = 0
         landmarks, cover = _farthest_points(domain.standardise(support).T * rates)
         rng = np.random.default_rng(0)
         frequencies = rng.normal(size=(_WAVES // 2, domain.size)) * rates / _CORRELATION_LENGTH

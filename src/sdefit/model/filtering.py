@@ -18,7 +18,7 @@ from sdefit.data.readings import Readings, straight_for
 from sdefit.model.observation import LEAP, Observation, gross_errors
 from sdefit.model.roots import root, square
 
-_MOST_SWEEPS, _TOLERANCE = 12, 2e-3
+_MOST_SWEEPS, _TOLERANCE = 60, 2e-3
 _STEP = 0.25  # the longest step, in response times of the drift
 _NUDGE = 1e-4  # of a state's spread: the least distance over which the drift's slope is taken
 

@@ -44,6 +44,7 @@ class HiddenSDE(LearnedSDE):
             "names": replace(self.names, state=(*self.names.state, *self.record.hidden_states)),
             "floor": np.append(self.floor, self.hidden_floor),
             "record": replace(self.record, hidden_states=[], delays=[]),
+            "unmeasured": self.n_hidden,
         }
         return LearnedSDE(**_parts(self) | changes)
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from sdefit.compute.arrays import Array, namespace, spaced
 from sdefit.compute.files import PathLike
-from sdefit.data.domain import TIME, Domain, stack_inputs
+from sdefit.data.domain import TIME, Domain, stack_inputs, state_input
 from sdefit.data.experiment import Experiment, Names
 from sdefit.model import intervals, storage
 from sdefit.model.arguments import as_inputs, check_channels
@@ -41,6 +41,8 @@ class LearnedSDE(SDE):
         A sample of the training inputs, which says where the data was.
     record : Record
         The method, the hyperparameters in use, and what the fit found out about the data.
+    unmeasured : int
+        How many of the last states no sensor reads.
     departure : optional
         How a model from `draw` differs from its fields away from the data.
     readings : (1 + n + d, P), optional
@@ -55,6 +57,7 @@ class LearnedSDE(SDE):
     record: Record
     departure: Departure | None = None
     readings: Array | None = None
+    unmeasured: int = 0
 
     @property
     def domain(self) -> Domain:
@@ -159,7 +162,11 @@ class LearnedSDE(SDE):
         confining = diagonal_of(self.diffusion_at(self.support)).mean(1) / (2 * spread)
         drift = np.sqrt(np.mean(self.drift_field(self.support) ** 2, axis=1) + confining**2)
         sizes = _DISCREPANCY * np.append(drift, self.record.settings.get("diffusion") != "constant")
-        return Discrepancy.around(self.domain, self.support, sizes, with_time=self._trends_in_time)
+        # The data says nothing of where a hidden state has been, beyond what the model makes of it.
+        hidden = state_input(np.arange(len(spread) - self.unmeasured, len(spread))).tolist()
+        return Discrepancy.around(
+            self.domain, self.support, sizes, hidden + [TIME] * (not self._trends_in_time)
+        )
 
     @property
     def _trends_in_time(self) -> bool:

@@ -73,7 +73,8 @@ def test_the_drift_is_at_least_second_order_in_the_step():
         paths = fine_paths(lambda t, x, u: x - x**3, lambda t, x, u: 0, start, times, substeps=100)
         return relative_error(sdefit.fit(Experiment.from_paths(times, paths)).drift(0.0, X), X - X**3)
 
-    assert max(error(0.4), error(0.1), error(0.025)) < error(0.8) / 10 < 1e-3
+    assert error(0.1) < error(0.4) / 16
+    assert max(error(0.8), error(0.4), error(0.025)) < 1e-3
 
 
 def test_two_paths_of_unequal_length_each_with_its_own_control():

@@ -24,7 +24,7 @@ from sdefit.terms.polynomials import CONSTANT, Monomial
 from sdefit.terms.protocol import Term
 from sdefit.terms.radial import KERNELS
 
-_SMALL = 0.03  # of a state's speed: the largest change of a weight for which a draw is still linear in it
+_SMALL = 0.01  # of a state's speed: the largest change of a weight for which a draw is still linear in it
 
 
 def as_sde(objective: OneStep, fit: Fit, noise: Noise, plain: LearnedSDE) -> LearnedSDE:

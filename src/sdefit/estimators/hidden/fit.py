@@ -8,8 +8,7 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.compute.limits import MAX_HIDDEN
 from sdefit.compute.progress import announce
-from sdefit.data.domain import TIME
-from sdefit.data.readings import Readings
+from sdefit.data.experiment import Experiment
 from sdefit.estimators.hidden.export import as_sde
 from sdefit.estimators.hidden.growth import STEPS, linear_models
 from sdefit.estimators.hidden.horizon import (
@@ -18,54 +17,82 @@ from sdefit.estimators.hidden.horizon import (
     best_free_run,
     best_one_step,
     by_schwarz,
-    quiet,
     resolved,
-    rms_errors,
 )
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.noise import noise_of
 from sdefit.estimators.hidden.objective import Fit, OneStep
+from sdefit.estimators.hidden.rival import Rival
 from sdefit.estimators.hidden.signs import foretells, noting, recent_means
 from sdefit.estimators.paths.parts import load
 from sdefit.estimators.paths.rows import PathRows, variance_inflation
-from sdefit.model.filtering import Gaussian
+from sdefit.estimators.paths.survey import Survey
+from sdefit.estimators.settings import Settings
 from sdefit.model.learned import LearnedSDE
-from sdefit.model.observation import Observation
 from sdefit.terms.protocol import Term
 
 _SEARCH_ROWS, _LAST_ROWS = 5000, 30_000
 _DETERMINISTIC = 0.5  # in standard deviations: the largest error at which free runs may be fitted
-_CLEARLY = 0.0  # the share by which a free-run fit's held-out error must be less than its rival's
-_TIME_HANDICAP = 0.05, 3.0  # a model in time has seen the held-out rows: in log likelihood, and in error
 
 
 def fit_hidden(
-    paths: PathRows, plain: LearnedSDE, count: int | None, waves: Sequence[Term], sensors: Array | None
+    paths: PathRows,
+    plain: LearnedSDE,
+    count: int | None,
+    waves: Sequence[Term],
+    settings: Settings,
+    glitches: Sequence[float],
 ) -> LearnedSDE | None:
     """With `count` hidden states, or as many as the data needs. Then None means that `plain` is as good."""
-    survey, scale = paths.survey, plain.domain.scale[plain.domain.states]
+    domain, sensors = plain.domain, settings.per_state("sensor_noise", plain.names)
+    known = None if sensors is None else sensors / domain.scale[domain.states]
+    share = min((4 / (domain.n_states + 2)) ** 2, 1)  # many states make each row dear
+    whole = Log.of(_runs(paths.survey, glitches), domain, paths.typical_step).within(int(share * _LAST_ROWS))
+    log = whole.within(int(share * _SEARCH_ROWS))
+    waves = [wave for wave in waves if settings.time_dependent is True or not _in_a_control(wave, log)]
+    rival = Rival(plain, log)
+    if (count is None and rival.is_exact) or not (linear := _orders(log, count, known)):
+        return None
+    best = best_one_step(linear, log, waves)
+    free = best_free_run(linear, log, waves) if domain.varies[domain.controls].any() else None
+    is_free = bool(free and _trusts_free_runs(free, best))
+    best = free if free and is_free else best
+    if count is None and not rival.loses_to(best, is_free=is_free):
+        return None
+    announce("fitting all the data")
+    objective, fit = _polished(best, whole)
+    noise = noise_of(objective, fit, best.errors if is_free else None, known)
+    return as_sde(objective, fit, noise, _noted(plain, is_free=is_free))
+
+
+def _runs(survey: Survey, glitches: Sequence[float]) -> list[Experiment]:
+    """The paths themselves if they are few, else the excerpt; without the rows that held gross errors."""
     runs = (
         [run for group, _ in load(survey.parts[0]) for run in group]
         if len(survey.parts) == 1
         else survey.excerpt
     )
-    whole = Log.of(runs, plain.domain, paths.typical_step).within(_LAST_ROWS)
-    log, known = whole.within(_SEARCH_ROWS), None if sensors is None else sensors / scale
-    linear = _orders(log, count, known)
-    free = best_free_run(linear, log, waves) if plain.domain.varies[plain.domain.controls].any() else None
-    error = np.exp(np.log(free.errors).mean()) if free else np.inf
-    one_step = best_one_step(linear, log, waves)
-    rival = as_free_run(one_step) if free else None
-    trusts_free_runs = free and error < _DETERMINISTIC and not (rival and rival.score < free.score + _CLEARLY)
-    best = free if free and trusts_free_runs and not _is_a_noisy_loop(one_step, error) else one_step
-    if count is None and not _beats(best, best is free, plain, log):
-        return None
-    announce("fitting all the data")
-    objective, fit = _polished(best, whole)
-    errors = best.errors if best is free else None
-    return as_sde(
-        objective, fit, noise_of(objective, fit, errors, known), _noted(plain, is_free=best is free)
+    return [
+        replace(run, observations=np.where(np.isin(run.times, glitches)[:, None], np.nan, run.states))
+        for run in runs
+    ]
+
+
+def _in_a_control(wave: Term, log: Log) -> bool:
+    """Whether a control's spectrum has a line at the wave's frequency, which could have its effect."""
+    controls = log.controls(np.zeros(len(log.areas)))
+    frequencies = 2 * wave.least_rate + 2 * np.pi / np.ptp(log.times) * np.array([0, -2.5, -1.5, 1.5, 2.5])
+    sizes = np.abs(
+        (controls - controls.mean(1, keepdims=True)) @ np.exp(1j * np.outer(log.times, frequencies))
     )
+    return bool((sizes[:, 0] > 2 * sizes[:, 1:].mean(1)).any())
+
+
+def _trusts_free_runs(free: Candidate, one_step: Candidate) -> bool:
+    """Only for a nearly deterministic plant, and where the fit to one step runs free no better."""
+    error, rival = float(np.exp(np.log(free.errors).mean())), as_free_run(one_step)
+    is_better = not rival or free.score < rival.score
+    return error < _DETERMINISTIC and is_better and not _is_a_noisy_loop(one_step, error)
 
 
 def _noted(plain: LearnedSDE, *, is_free: bool) -> LearnedSDE:
@@ -86,7 +113,7 @@ def _orders(log: Log, count: int | None, sensors: Array | None) -> list[Candidat
         best = int(np.argmin([candidate.score for candidate in found]))
         if count is None and len(found) > best + 2:
             break
-    if count is not None:
+    if count is not None or not found:
         return found[-1:]
     top = min(best + 1, 3) if best else 0
     return [candidate for k, candidate in enumerate(found) if top - 2 <= k <= top or k == best]
@@ -108,38 +135,6 @@ def _is_a_noisy_loop(candidate: Candidate, error: float) -> bool:
     return variance_inflation(errors).max() < 1.5 and foretells(
         recent_means(np.nan_to_num(errors)), controls, known
     )
-
-
-def _beats(best: Candidate, is_free: bool, plain: LearnedSDE, log: Log) -> bool:
-    """By its held-out error if it was fitted to free runs, else by Schwarz's criterion."""
-    domain, uses_time = plain.domain, plain.drift_field.inputs[:, TIME].any() and len(log.areas) > 0
-    filter, (_, mean, offset), (_, scale, size) = (
-        plain.as_filter(domain),
-        *(domain.split(p[:, None]) for p in (domain.mean, domain.scale)),
-    )
-    log = log.refined(filter.longest_step(plain.support[:, -100:]) / log.step)
-    readings = Readings(
-        domain.mean[TIME] + domain.scale[TIME] * log.times,
-        log.step * log.durations,
-        mean + scale * (log.without(log.held_out) if is_free else log).values,
-        offset + size * log.controls(np.zeros(len(log.areas))).T,
-        np.zeros(len(log), bool),
-        (),
-    )
-    prior = Gaussian(mean[0], np.diag(scale[0] ** 2))
-    if is_free:
-        sensors = Observation.independent(quiet(best.model).sensors * scale[0])
-        filter = replace(
-            filter, diffusion=lambda z: np.zeros((z.shape[1], *prior.covariance.shape)), observation=sensors
-        )
-        errors = rms_errors(log, (filter.plain(readings, prior).means[1] - mean) / scale, log.held_out)
-        own = rms_errors(best.log, best.fit.filtered.means[1], best.log.held_out)
-        return not np.log(errors / own).mean() + uses_time * np.log(_TIME_HANDICAP[1]) < 0
-    if best.model.order == domain.n_states and not best.model.delays.any() and not uses_time:
-        return False
-    loss = -np.nansum(filter.plain(readings, prior).innovations[2] + np.log(scale))
-    terms = sum(map(len, plain.record.terms.values()))
-    return bool(best.score < loss + terms * np.log(log.count) / 2 + uses_time * _TIME_HANDICAP[0] * log.count)
 
 
 def _polished(best: Candidate, whole: Log) -> tuple[OneStep, Fit]:

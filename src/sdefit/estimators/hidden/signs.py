@@ -8,49 +8,53 @@ from scipy.special import chdtri
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME
 from sdefit.estimators.paths.rows import PathRows
+from sdefit.estimators.rounds import Outcome
 from sdefit.estimators.settings import Settings
 from sdefit.model.learned import LearnedSDE
-from sdefit.regression.selection import Choice
 
 _SPANS = (1, 4, 16, 64)  # steps of the past that are averaged
 _STEPS = 12_000
 _CHANCE, _LEAST_SHARE = 1e-3, 0.01  # of a false sign; and of an innovation's variance, for one to matter
+_MOST_MEASURED = 6  # the search's work grows with the fifth power of the states
+_SUBJECT = "search for hidden states"
 
 
 def with_hidden_if_needed(
-    paths: PathRows, plain: LearnedSDE, choices: list[Choice], settings: Settings
+    paths: PathRows, plain: LearnedSDE, outcome: Outcome, settings: Settings
 ) -> LearnedSDE:
     """The `plain` model of the measured states, unless one with hidden states or delays is better."""
     count = None if settings.hidden == "auto" else settings.hidden
-    reason = "they were asked for" if count else _why_more(paths, plain, settings)
-    if not reason:
-        return noting(
-            plain,
-            "search for hidden states",
-            "not needed, since nothing in the past foretells the innovations",
-        )
+    if not (reason := "they were asked for" if count else _why_more(paths, plain, settings)):
+        return noting(plain, _SUBJECT, "not needed, since nothing in the past foretells the innovations")
+    if not count and plain.domain.n_states > _MOST_MEASURED:
+        return noting(plain, _SUBJECT, f"left out for so many states, though {reason}; hidden= asks for it")
     from sdefit.estimators.hidden.fit import fit_hidden  # it loads Numba
 
-    waves = list(dict.fromkeys(t for c in choices for t in c.priors if t.kind.is_periodic))
-    noted, known = (
-        noting(plain, "search for hidden states", f"made, since {reason}"),
-        settings.per_state("sensor_noise", plain.names),
+    waves = [term for choice in outcome.choices for term in choice.priors if term.kind.is_periodic]
+    better = fit_hidden(
+        paths,
+        noting(plain, _SUBJECT, f"made, since {reason}"),
+        count,
+        list(dict.fromkeys(waves)),
+        settings,
+        outcome.glitches,
     )
-    better = fit_hidden(paths, noted, count, waves, known)
-    return better or noting(plain, "search for hidden states", f"made in vain, since {reason}")
+    return better or noting(plain, _SUBJECT, f"made in vain, since {reason}")
 
 
 def _why_more(paths: PathRows, model: LearnedSDE, settings: Settings) -> str | None:
     """The right Markov model leaves innovations that nothing in the past foretells."""
-    z, innovations = (part[:, :_STEPS] for part in paths.innovations(model))
-    domain = model.domain
+    domain, drift = model.domain, model.drift_field
     if (
         settings.time_dependent == "auto"
-        and model.drift_field.inputs[:, TIME].any()
+        and drift.inputs[:, TIME].any()
         and domain.varies[domain.controls].any()
     ):
         return "time may stand in for a slow answer to the controls"
-    y = domain.standardise(z)
+    z, innovations = (part[:, :_STEPS] for part in paths.innovations(model))
+    # Inputs are taken as each step begins, since a controller may answer to its noise later in it.
+    read = np.flatnonzero(~np.isnan(innovations).all(0))
+    y, innovations = domain.standardise(z)[:, read[:-1] + 1], innovations[:, read[1:]]
     y[TIME] = 1
     past = recent_means(np.vstack([np.nan_to_num(innovations), y[domain.controls]]))
     return (
