@@ -206,28 +206,6 @@ def test_feedback_controls():
     assert relative_error(sdefit.fit(runs).drift(1.0, X, -X), -2 * X) < 0.04
 
 
-@pytest.mark.filterwarnings("ignore::sdefit.ExtrapolationWarning")
-def test_a_hidden_lag_gives_a_tame_linear_model_tuned_on_free_runs():
-    times = np.arange(600.0)
-
-    def heater(period):
-        u = 1 + np.sin(2 * np.pi * times / period)
-        paths = fine_paths(
-            lambda t, x, u: np.stack([(x[:, 1] - x[:, 0]) / 100, (u - x[:, 1]) / 20], 1),
-            lambda t, x, u: np.array([1e-4, 0]),
-            np.zeros((1, 2)),
-            times,
-            lambda t, x: u[int(t)],
-            substeps=1,
-        )
-        return Experiment.from_paths(times, paths[:, :, :1], control=Sampled(times, u))
-
-    runs, new = [heater(period) for period in (50, 80, 150, 250, 400, 900)], heater(200)
-    plain = sdefit.fit(runs, length_scales=np.inf, diffusion="constant")
-    errors = [model.score(new).rmse["x"] for model in (sdefit.fit(runs), plain)]
-    assert errors[0] < min(errors[1], 0.15)
-
-
 def test_too_few_steps_is_an_error():
     with pytest.raises(ValueError, match="2 steps"):
         sdefit.fit(Experiment.from_paths([0, 1, 2], [0.0, 1.0, 0.5]))

@@ -22,10 +22,10 @@ from sdefit.estimators.hidden.horizon import (
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.noise import noise_of
 from sdefit.estimators.hidden.objective import Fit, OneStep
-from sdefit.estimators.hidden.rival import Rival
+from sdefit.estimators.hidden.rival import Rival, in_a_control
 from sdefit.estimators.hidden.signs import foretells, noting, recent_means
 from sdefit.estimators.paths.parts import load
-from sdefit.estimators.paths.rows import PathRows, variance_inflation
+from sdefit.estimators.paths.rows import MEMORY, PathRows, variance_inflation
 from sdefit.estimators.paths.survey import Survey
 from sdefit.estimators.settings import Settings
 from sdefit.model.learned import LearnedSDE
@@ -33,6 +33,8 @@ from sdefit.terms.protocol import Term
 
 _SEARCH_ROWS, _LAST_ROWS = 5000, 30_000
 _DETERMINISTIC = 0.5  # in standard deviations: the largest error at which free runs may be fitted
+_CLEARLY = 0.15  # the share by which a free-run fit must beat one that may be the true model
+_RUNAWAY = 10.0  # e-foldings over the record, from which a plant must have been held by a controller
 
 
 def fit_hidden(
@@ -49,12 +51,12 @@ def fit_hidden(
     share = min((4 / (domain.n_states + 2)) ** 2, 1)  # many states make each row dear
     whole = Log.of(_runs(paths.survey, glitches), domain, paths.typical_step).within(int(share * _LAST_ROWS))
     log = whole.within(int(share * _SEARCH_ROWS))
-    waves = [wave for wave in waves if settings.time_dependent is True or not _in_a_control(wave, log)]
-    rival = Rival(plain, log)
+    unforced = [wave for wave in waves if settings.time_dependent is True or not in_a_control(wave, log)]
+    rival = Rival(plain, log, len(unforced) < len(waves))
     if (count is None and rival.is_exact) or not (linear := _orders(log, count, known)):
         return None
-    best = best_one_step(linear, log, waves)
-    free = best_free_run(linear, log, waves) if domain.varies[domain.controls].any() else None
+    best = best_one_step(linear, log, unforced)
+    free = best_free_run(linear, log, unforced) if domain.varies[domain.controls].any() else None
     is_free = bool(free and _trusts_free_runs(free, best))
     best = free if free and is_free else best
     if count is None and not rival.loses_to(best, is_free=is_free):
@@ -78,21 +80,25 @@ def _runs(survey: Survey, glitches: Sequence[float]) -> list[Experiment]:
     ]
 
 
-def _in_a_control(wave: Term, log: Log) -> bool:
-    """Whether a control's spectrum has a line at the wave's frequency, which could have its effect."""
-    controls = log.controls(np.zeros(len(log.areas)))
-    frequencies = 2 * wave.least_rate + 2 * np.pi / np.ptp(log.times) * np.array([0, -2.5, -1.5, 1.5, 2.5])
-    sizes = np.abs(
-        (controls - controls.mean(1, keepdims=True)) @ np.exp(1j * np.outer(log.times, frequencies))
-    )
-    return bool((sizes[:, 0] > 2 * sizes[:, 1:].mean(1)).any())
-
-
 def _trusts_free_runs(free: Candidate, one_step: Candidate) -> bool:
-    """Only for a nearly deterministic plant, and where the fit to one step runs free no better."""
+    """Only for a nearly deterministic plant, and where the fit to one step runs free less well.
+
+    If that fit leaves white innovations it may be the true model, and then no other fit is as efficient.
+    """
     error, rival = float(np.exp(np.log(free.errors).mean())), as_free_run(one_step)
-    is_better = not rival or free.score < rival.score
-    return error < _DETERMINISTIC and is_better and not _is_a_noisy_loop(one_step, error)
+    log, n = one_step.log, len(one_step.model.sensors)
+    read = ~np.isnan(log.values).all(1)
+    innovations, variances, _ = one_step.fit.filtered.innovations[:, read, :n]
+    errors = (innovations / np.sqrt(variances)).T
+    is_white = variance_inflation(errors).max() < MEMORY
+    if error > _DETERMINISTIC or (rival and rival.score < free.score + _CLEARLY * is_white):
+        return False
+    # In a closed loop a free run learns some of the controller: of an unstable plant's, all of it.
+    growth = np.linalg.eigvals(one_step.fit.filtered.linear.slope.mean(0)).real.max()
+    controls = log.controls(0 * one_step.model.delays)[:, read]
+    known = np.vstack([np.ones(len(innovations)), recent_means(controls), np.roll(controls, 2, axis=1)])
+    answers = error > _DETERMINISTIC / 10 and foretells(recent_means(np.nan_to_num(errors)), controls, known)
+    return not (is_white and (answers or growth * log.durations.sum() > _RUNAWAY))
 
 
 def _noted(plain: LearnedSDE, *, is_free: bool) -> LearnedSDE:
@@ -117,24 +123,6 @@ def _orders(log: Log, count: int | None, sensors: Array | None) -> list[Candidat
         return found[-1:]
     top = min(best + 1, 3) if best else 0
     return [candidate for k, candidate in enumerate(found) if top - 2 <= k <= top or k == best]
-
-
-def _is_a_noisy_loop(candidate: Candidate, error: float) -> bool:
-    """Whether the controls answer to noise that the model explains. A free run would learn the controller.
-
-    That bias is no larger than the free runs' `error`, unless the plant is unstable.
-    """
-    growth = np.linalg.eigvals(candidate.fit.filtered.linear.slope.mean(0)).real.max()
-    if error < _DETERMINISTIC / 10 and growth * candidate.log.durations.sum() < 10:
-        return False
-    log, n = candidate.objective.log, len(candidate.model.sensors)
-    read = ~np.isnan(log.values).all(1)
-    innovations, variances, _ = candidate.fit.filtered.innovations[:, read, :n]
-    errors, controls = (innovations / np.sqrt(variances)).T, log.controls(0 * candidate.model.delays)[:, read]
-    known = np.vstack([np.ones(len(innovations)), recent_means(controls), np.roll(controls, 2, axis=1)])
-    return variance_inflation(errors).max() < 1.5 and foretells(
-        recent_means(np.nan_to_num(errors)), controls, known
-    )
 
 
 def _polished(best: Candidate, whole: Log) -> tuple[OneStep, Fit]:

@@ -109,6 +109,8 @@ def nonlinear_models(
             for t in [*_candidates(fit, objective.log, rng), *waves]
             if t not in fit.model.terms and (polynomials or not t.kind.is_polynomial)
         ]
+        if seed > 1:  # later paths would otherwise repeat the first
+            terms = [t for t in terms if not t.kind.is_polynomial or rng.random() < 0.5]
         terms.sort(key=lambda term: KINDS.index(term.kind))
         gains = _gains(objective, fit, terms)
         if gains.max() < least_gain or not (

@@ -22,7 +22,7 @@ _MOST_TERMS, _PATIENCE = 12, 3
 _PROGRESS = 0.05  # the share by which that many terms must lower the error
 _MOST_GROWN = 3  # hidden states in a nonlinear model, unless more were asked for
 _TURN = 0.35  # radians of the fastest oscillation in one step, for a nonlinear model
-_MOST_INFLATION = 10.0
+_USUAL_INFLATION, _MOST_INFLATION = 5.0, 10.0  # readings whose errors in a free run count as one
 _ERROR = 0.3  # in standard deviations, that a free run's filter allows for while it finds the start
 
 
@@ -147,9 +147,11 @@ def _linear_free_run(model: StateSpace, log: Log) -> Candidate | None:
 
 
 def _by_held_out(objective: OneStep, fit: Fit, whole: Log) -> Candidate:
-    """The held-out blocks are few, and the best of many models is lucky on them, so parameters cost too."""
+    """The best of many models is lucky on a few held-out blocks, so parameters cost as in Akaike's rule."""
     error = np.log(free_run_errors(fit, whole, objective)).mean()
-    return Candidate(objective, fit, float(error) + 1.5 * count_parameters(fit.model) / whole.count, whole)
+    return Candidate(
+        objective, fit, float(error) + _USUAL_INFLATION * count_parameters(fit.model) / whole.count, whole
+    )
 
 
 def free_run_errors(fit: Fit, whole: Log, objective: OneStep) -> Array:

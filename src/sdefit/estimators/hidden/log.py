@@ -22,8 +22,9 @@ class Log:
 
     Attributes
     ----------
-    clock, durations, times : (K,)
-        A duration of zero starts a stretch. `times` are the data's own, standardised.
+    clock, durations, ages, times : (K,)
+        A duration of zero starts a stretch. `ages` count from the start of the path.
+        `times` are the data's own, standardised.
     values : (K, n), the standardised readings, or NaN
     knots, areas : (J,) and (d, J), the integral of each standardised control along the clock
     """
@@ -31,6 +32,7 @@ class Log:
     step: float
     clock: Array
     durations: Array
+    ages: Array
     times: Array
     values: Array
     knots: Array
@@ -49,7 +51,8 @@ class Log:
         areas = np.cumulative_sum(controls * spans, axis=1, include_initial=True)
         values = (readings.values - domain.mean[domain.states]) / domain.scale[domain.states]
         times = (readings.times - domain.mean[TIME]) / domain.scale[TIME]
-        whole = cls(step, knots[1:], durations, times, values, knots, areas)
+        ages = knots[1:] - knots[1:][durations == 0][readings.paths - 1]
+        whole = cls(step, knots[1:], durations, ages, times, values, knots, areas)
         return whole.at(np.flatnonzero(~np.isnan(values).all(1)))
 
     def __len__(self) -> int:
@@ -74,13 +77,34 @@ class Log:
         ]
         return np.asarray(np.reshape(rises, (len(delays), len(end))) / (end - start))
 
+    def tilts(self, delays: Array) -> Array:
+        """The mean (d, K) of each control times the time from its step's middle: whether it came late."""
+        lengths, spans = np.where(self.durations > 0, self.durations, 1), np.diff(self.knots)
+        tilts = np.empty((len(delays), len(self)))
+        for tilt, delay, area in zip(tilts, delays, self.areas, strict=True):
+            ends = np.stack([self.clock - lengths, self.clock]) - delay
+            knot, at_ends = np.searchsorted(self.knots, ends).clip(1) - 1, np.interp(ends, self.knots, area)
+            volumes = np.cumulative_sum(spans * (area[:-1] + area[1:]) / 2, include_initial=True)[knot]
+            volumes += (ends - self.knots[knot]) * (area[knot] + at_ends) / 2
+            tilt[:] = at_ends.mean(0) - (volumes[1] - volumes[0]) / lengths
+        return tilts
+
+    def unlogged(self, delays: Array) -> Array:
+        """The share (d, K) of each step in which a control acts that was set before the path began."""
+        return np.asarray(np.clip(1 + (delays[:, None] - self.ages) / self.durations.clip(1e-9), 0, 1))
+
     def at(self, nodes: Array, cuts: Array | bool = False) -> "Log":
         """Some of the nodes. A new stretch starts at each of them that is among the `cuts`."""
         follows = (np.diff(self.stretches[nodes], prepend=0) == 0) & ~np.asarray(cuts)
         clock = self.clock[nodes]
         durations = np.diff(clock, prepend=0) * follows
         return replace(
-            self, clock=clock, durations=durations, times=self.times[nodes], values=self.values[nodes]
+            self,
+            clock=clock,
+            durations=durations,
+            ages=self.ages[nodes],
+            times=self.times[nodes],
+            values=self.values[nodes],
         )
 
     def within(self, rows: int) -> "Log":
@@ -105,6 +129,7 @@ class Log:
             self,
             clock=self.clock[nodes] - back * self.durations[nodes],
             durations=(self.durations / counts)[nodes],
+            ages=self.ages[nodes] - back * self.durations[nodes],
             times=self.times[nodes] - back * (np.diff(self.times, prepend=0) * (self.durations > 0))[nodes],
             values=np.where(back[:, None] > 0, np.nan, self.values[nodes]),
         )

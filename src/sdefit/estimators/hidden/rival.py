@@ -8,44 +8,64 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
-from sdefit.estimators.hidden.horizon import Candidate, rms_errors
+from sdefit.estimators.hidden.horizon import Candidate, as_free_run, rms_errors
 from sdefit.estimators.hidden.log import Log
 from sdefit.model.filtering import Filter, Filtered, Gaussian
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.observation import Observation
+from sdefit.terms.protocol import Term
 
 _EXACT = 0.005  # in standard deviations: a free run's error that leaves nothing to explain
-# Terms in time can memorise a record, so they must win by this log likelihood a reading, or this factor.
-_TIME_LOSS, _TIME_FACTOR = 0.05, 3.0
+_MIMICKED = 0.25  # the share of a control's variance from which terms in time could stand in for it
+_MEMORISED = 3.0  # the factor in the error by which such terms must win, since they can memorise a record
+
+
+def in_a_control(wave: Term, log: Log) -> bool:
+    """Whether a control's spectrum has a line at the wave's frequency, which could have its effect."""
+    controls = log.controls(np.zeros(len(log.areas)))
+    frequencies = 2 * wave.least_rate + 2 * np.pi / np.ptp(log.times) * np.array([0, -2.5, -1.5, 1.5, 2.5])
+    sizes = np.abs(
+        (controls - controls.mean(1, keepdims=True)) @ np.exp(1j * np.outer(log.times, frequencies))
+    )
+    return bool((sizes[:, 0] > 3 * sizes[:, 1:].mean(1)).any())
 
 
 @dataclass(frozen=True, eq=False)
 class Rival:
+    """`shares_a_wave` says whether a control holds the frequency of one of the model's waves."""
+
     plain: LearnedSDE
     log: Log
+    shares_a_wave: bool
 
     @property
     def is_exact(self) -> bool:
-        return not self._uses_time and bool((self._free_run_errors < _EXACT).all())
+        return not self._may_memorise and bool((self._free_run_errors < _EXACT).all())
 
     def loses_to(self, best: Candidate, *, is_free: bool) -> bool:
         """By held-out errors if `best` was fitted to free runs, else by Schwarz's criterion."""
-        if is_free:
-            own = rms_errors(best.log, best.fit.filtered.means[1], best.log.held_out)
-            return not np.log(self._free_run_errors * _TIME_FACTOR**self._uses_time / own).mean() < 0
-        if best.model.order == self.plain.domain.n_states and not (
-            best.model.delays.any() or self._uses_time
-        ):
+        if is_free or self._may_memorise:
+            if not (run := best if is_free else as_free_run(best)):
+                return True
+            own = rms_errors(run.log, run.fit.filtered.means[1], run.log.held_out)
+            return not np.log(self._free_run_errors * _MEMORISED**self._may_memorise / own).mean() < 0
+        if best.model.order == self.plain.domain.n_states and not best.model.delays.any():
             return False
         densities = self._along(self._filter, self._log).innovations[2] + np.log(self._filter.scale)
         penalty = sum(map(len, self.plain.record.terms.values())) * np.log(self.log.count) / 2
-        return bool(
-            best.score < penalty + self._uses_time * _TIME_LOSS * self.log.count - np.nansum(densities)
-        )
+        return bool(best.score < penalty - np.nansum(densities))
 
-    @property
-    def _uses_time(self) -> bool:
-        return bool(self.plain.drift_field.inputs[:, TIME].any()) and len(self.log.areas) > 0
+    @cached_property
+    def _may_memorise(self) -> bool:
+        """Whether its terms in time could be the controls' effect, as where one signal was repeated."""
+        drift, domain, z = self.plain.drift_field, self.plain.domain, self.plain.support
+        of_time = drift.features.inputs[:, TIME] & drift.weights.any(0)
+        clock = np.tile(domain.mean[:, None], z.shape[1])
+        clock[TIME] = z[TIME]
+        design = np.vstack([np.ones(z.shape[1]), drift.features.values(clock)[of_time]]).T
+        controls = domain.standardise(z)[domain.controls].T
+        fitted = design @ np.linalg.lstsq(design, controls, rcond=1e-6)[0]
+        return self.shares_a_wave or bool((fitted.var(0) > _MIMICKED).any())
 
     @cached_property
     def _filter(self) -> Filter:

@@ -114,13 +114,22 @@ class StateSpace:
         """
         order = self.order
         centre = np.zeros((len(log), order)) if guess is None else np.ascontiguousarray(guess)
-        z = self.inputs(log, centre)
+        z, tilts = self.inputs(log, centre), log.tilts(self.delays)
+        # What the controls were before a path began is not known, so their delayed effect counts as noise.
+        doubts = np.sqrt(log.unlogged(self.delays).T * self.delays)
+        early = np.flatnonzero(doubts.any(1))
         level = self.level(z, np.zeros((1, order, order)))[0]
         for _ in range(_MOST_SWEEPS):
             check_cancelled()
-            drift, slope = self._linearised(z)
+            drift, slopes = self._linearised(z)
+            slope = np.ascontiguousarray(slopes[:, :, :order])
+            # What a control does late in a step has had less time to decay or to spread.
+            late = np.einsum("kij,kj->ki", slope, np.einsum("kij,jk->ki", slopes[:, :, order:], tilts))
+            unknown = slopes[early, :, order:] * doubts[early, None]
+            diffusion = self.diffusion(level)
+            diffusion[early] += unknown @ unknown.mT
             filtered = self.along(
-                log, Linear(centre, np.ascontiguousarray(drift.T + forcing), slope, self.diffusion(level))
+                log, Linear(centre, np.ascontiguousarray(drift.T - late + forcing), slope, diffusion)
             )
             middle = filtered.means[0]
             if not (np.abs(middle) < _FAR).all():
@@ -139,10 +148,10 @@ class StateSpace:
         return None
 
     def _linearised(self, z: Array) -> tuple[Array, Array]:
-        """The drift (N, K) and its slope (K, N, N)."""
+        """The drift (N, K) and its slope (K, N, N + d)."""
         if self.is_linear:
-            slope = np.tile(self.weights[:, 1 : 1 + self.order], (z.shape[1], 1, 1))
+            slope = np.tile(self.weights[:, 1:], (z.shape[1], 1, 1))
             return self.weights @ self.basis.values(z), slope
         features = self.basis.derivatives(z)
-        slopes = [features.first(j).T @ self.weights.T for j in range(self.order)]
+        slopes = [features.first(j).T @ self.weights.T for j in range(self.n_affine - 1)]
         return self.weights @ features.values, np.stack(slopes, axis=2)

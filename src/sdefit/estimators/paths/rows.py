@@ -21,7 +21,7 @@ GLANCE_STEPS = 24_000
 SAMPLE_WORK = 4 * 10**9  # multiplications in one round of the search
 LEAST_NOISE = 0.05  # of the mean diffusion: a dip in the pilot's must not decide the next fit
 _BATCHES = (4, 16, 64)
-_MEMORY = 1.5  # the variance inflation from which a state seems hidden
+MEMORY = 1.5  # the variance inflation from which a state seems hidden
 
 
 class PathRows(ABC):
@@ -75,7 +75,7 @@ class PathRows(ABC):
 
     def has_memory(self, model: LearnedSDE) -> bool:
         """Whether the innovations add up along the paths, as with a missing term or a hidden state."""
-        return bool(variance_inflation(self.innovations(model)[1]).max() >= _MEMORY)
+        return bool(variance_inflation(self.innovations(model)[1]).max() >= MEMORY)
 
     def time_is_a_proxy(self, model: LearnedSDE) -> bool:
         """Whether a weak dependence on time would be a hidden state's trace, which will not recur."""
