@@ -10,18 +10,12 @@ from sdefit.compute.limits import MAX_HIDDEN
 from sdefit.compute.progress import announce
 from sdefit.data.experiment import Experiment
 from sdefit.estimators.hidden.export import as_sde
+from sdefit.estimators.hidden.free_runs import Judged, as_free_run, best_free_run
 from sdefit.estimators.hidden.growth import STEPS, linear_models
-from sdefit.estimators.hidden.horizon import (
-    Candidate,
-    as_free_run,
-    best_free_run,
-    best_one_step,
-    by_schwarz,
-    resolved,
-)
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.noise import noise_of
 from sdefit.estimators.hidden.objective import Fit, OneStep
+from sdefit.estimators.hidden.one_step import Candidate, best_one_step, by_schwarz, resolved
 from sdefit.estimators.hidden.rival import Rival, in_a_control
 from sdefit.estimators.hidden.signs import foretells, noting, recent_means
 from sdefit.estimators.paths.parts import load
@@ -63,7 +57,7 @@ def fit_hidden(
         return None
     announce("fitting all the data")
     objective, fit = _polished(best, whole)
-    noise = noise_of(objective, fit, best.errors if is_free else None, known)
+    noise = noise_of(objective, fit, free.errors if free and is_free else None, known)
     return as_sde(objective, fit, noise, _noted(plain, is_free=is_free))
 
 
@@ -80,7 +74,7 @@ def _runs(survey: Survey, glitches: Sequence[float]) -> list[Experiment]:
     ]
 
 
-def _trusts_free_runs(free: Candidate, one_step: Candidate) -> bool:
+def _trusts_free_runs(free: Judged, one_step: Candidate) -> bool:
     """Only for a nearly deterministic plant, and where the fit to one step runs free less well.
 
     If that fit leaves white innovations it may be the true model, and then no other fit is as efficient.
@@ -117,7 +111,7 @@ def _orders(log: Log, count: int | None, sensors: Array | None) -> list[Candidat
         announce("counting the hidden states")
         found.append(by_schwarz(objective, fit))
         best = int(np.argmin([candidate.score for candidate in found]))
-        if count is None and len(found) > best + 2:
+        if count is None and len(found) > max(best + 1, min(best + 2, 3)):
             break
     if count is not None or not found:
         return found[-1:]

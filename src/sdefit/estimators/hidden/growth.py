@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -45,7 +45,7 @@ def linear_models(log: Log, most: int, sensors: Array | None) -> Iterator[tuple[
         objective = OneStep(log, np.ones(order), learns_sensors=sensors is None)
         fits = sorted(filter(None, map(objective.fit, starts)), key=lambda fit: fit.loss)
         nested = [fit for fit in fits[3:] if fit.model is starts[0]]
-        tried = map_blocks(lambda fit, o=objective: o.improve(fit, TRIAL_STEPS), [*fits[:3], *nested])
+        tried = map_blocks(partial(objective.improve, steps=TRIAL_STEPS), [*fits[:3], *nested])
         if not fits:
             return
         best = objective.improve(min(tried, key=lambda fit: fit.loss), STEPS)
@@ -181,8 +181,8 @@ def _gains(objective: OneStep, fit: Fit, terms: Sequence[Term]) -> Array:
     )
     offered = model.order * sum(sizes)
     spreads = 1 / np.sqrt(objective.precisions(model) + 1e-8 * total.diagonal()[offered:-1] + 1e-300)
-    present = {"present": (slice(offered, len(total) - 1), np.diag(spreads))}
-    left = Conditioning(NormalEquations(total[:-1, :-1], total[:-1, -1], 0), present).remaining
+    present = slice(offered, len(total) - 1), np.diag(spreads)
+    left = Conditioning(NormalEquations(total[:-1, :-1], total[:-1, -1], 0), {"present": present}).remaining
     gains = []
     for term, first in zip(terms, np.cumsum([0, *sizes]), strict=False):
         own = (first + np.arange(term.size) + sum(sizes) * np.arange(model.order)[:, None]).ravel()

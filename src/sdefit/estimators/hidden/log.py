@@ -27,6 +27,7 @@ class Log:
         `times` are the data's own, standardised.
     values : (K, n), the standardised readings, or NaN
     knots, areas : (J,) and (d, J), the integral of each standardised control along the clock
+    fold : which of two quarters of the record is held out
     """
 
     step: float
@@ -37,6 +38,7 @@ class Log:
     values: Array
     knots: Array
     areas: Array
+    fold: int = 0
 
     @classmethod
     def of(cls, runs: Sequence[Experiment], domain: Domain, step: float) -> "Log":
@@ -141,7 +143,7 @@ class Log:
         lengths = np.diff(first, append=len(self))[self.stretches - 1]
         blocks = np.ceil(_HELD_OUT_BLOCKS * lengths / len(self))
         places = (np.arange(len(self)) - first[self.stretches - 1]) / lengths
-        return np.asarray((places * blocks % 1 >= 0.75)[:, None])
+        return np.asarray((np.floor(4 * places * blocks) % 4 == 3 - 2 * self.fold)[:, None])
 
     @cached_property
     def restarted(self) -> tuple["Log", Array]:

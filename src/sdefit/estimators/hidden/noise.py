@@ -35,7 +35,9 @@ def noise_of(objective: OneStep, fit: Fit, held_out: Array | None, known: Array 
     kicks = np.random.default_rng(0).standard_normal((_RUNS, len(log), fit.model.order))
     if held_out is None:
         scatter = times_noise(root(fit.filtered.covariances[0].T), kicks[0].T).T
-        return Noise(fit.model.noise, fit.model.sensors, _errors(fit, log) * (known is None), scatter)
+        return Noise(
+            fit.model.noise, fit.model.sensors.round(9), _errors(fit, log) * (known is None), scatter
+        )
     objective = OneStep(log, objective.speeds, learns_drift=False, learns_sensors=known is None)
     guess = np.diag(objective.speeds * held_out.mean() * np.median(log.durations) ** 0.5)
     model = replace(fit.model, noise=guess, sensors=held_out / 2 if known is None else known)
@@ -89,8 +91,8 @@ def _calibrated(
         if not (offsets := [run.means[0] - centre for run in runs if run]):
             factor /= 4
             continue
-        squares = np.square(offsets)[:, later[:, 0], : len(wanted)]
-        spread = np.median(np.sqrt(squares.mean(1)), axis=0) + 1e-300
+        # The median, since a few runs that stray would leave the usual band too narrow.
+        spread = np.median(np.abs(offsets)[:, later[:, 0], : len(wanted)], axis=(0, 1)) / 0.6745 + 1e-300
         change = min(float(np.exp(np.log(wanted / spread).mean())), 10, largest / factor)
         factor, found = factor * change, (factor * change, change * spread, change * offsets[0])
         if abs(np.log(change)) < 0.2:

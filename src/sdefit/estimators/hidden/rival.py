@@ -8,8 +8,9 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
-from sdefit.estimators.hidden.horizon import Candidate, as_free_run, rms_errors
+from sdefit.estimators.hidden.free_runs import as_free_run, rms_errors
 from sdefit.estimators.hidden.log import Log
+from sdefit.estimators.hidden.one_step import Candidate
 from sdefit.model.filtering import Filter, Filtered, Gaussian
 from sdefit.model.learned import LearnedSDE
 from sdefit.model.observation import Observation

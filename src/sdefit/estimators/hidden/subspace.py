@@ -105,7 +105,8 @@ class Grid:
 
 
 def _lagged(series: Array, rows: Array, lags: range) -> Array:
-    return series[rows[:, None] + np.array(lags, int)].reshape(len(rows), len(lags) * series.shape[1])
+    values = series[rows[:, None] + np.array(lags, int)]
+    return np.asarray(values.reshape(len(rows), len(lags) * series.shape[1]))
 
 
 def _residuals(values: Array, regressors: Array) -> Array:
