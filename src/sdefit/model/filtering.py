@@ -101,6 +101,8 @@ class Filter:
                 readings.durations, readings.values, linear, self.observation, prior, self.scale, gate
             )
             filtered, states = Filtered(**vars(along), readings=readings), linear.centre.T.copy()
+            if not np.isfinite(filtered.means[0].sum() + filtered.covariances[0].sum()):
+                break  # a trial step of a fit can diverge, and its likelihood then rejects it
             # A forecast far from where the model was linearised shows only which way to go.
             reach = 3 * np.maximum(widths, states.std(1))
             centre = filtered.means[0].clip(states.min(1) - reach, states.max(1) + reach)

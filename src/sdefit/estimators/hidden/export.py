@@ -11,8 +11,10 @@ from sdefit.estimators.account import terms_in_words
 from sdefit.estimators.hidden.derivatives import Parameters
 from sdefit.estimators.hidden.noise import Noise
 from sdefit.estimators.hidden.objective import Fit, OneStep
+from sdefit.estimators.hidden.one_step import runs_away
 from sdefit.estimators.hidden.statespace import StateSpace
 from sdefit.estimators.rows import extremes_first
+from sdefit.model.field import Field
 from sdefit.model.hidden import with_hidden_states
 from sdefit.model.learned import LearnedSDE
 from sdefit.regression.evidence import Prior
@@ -57,7 +59,10 @@ def as_sde(objective: OneStep, fit: Fit, noise: Noise, plain: LearnedSDE) -> Lea
     # The noise's overall level is known as well as any variance from this many readings.
     level_error = noise_weights[:, None] * (2 / objective.independent) ** 0.5
     posterior = block_diag(units[:, None] * _covariance_factor(objective, fit), level_error)
-    fields = layout.drift_field(weights, posterior, support), layout.diffusion_field(weights, posterior)
+    drift = layout.drift_field(weights, posterior, support)
+    if not (model.is_linear or runs_away(fit, log)):
+        drift = _leading_back(drift)
+    fields = drift, layout.diffusion_field(weights, posterior)
     unread = np.zeros(order - n)
     full = LearnedSDE(
         names, *fields, np.append(plain.floor, unread), support, plain.record, readings=plain.support
@@ -74,6 +79,14 @@ def as_sde(objective: OneStep, fit: Fit, noise: Noise, plain: LearnedSDE) -> Lea
         observation={},
     )
     return with_hidden_states(replace(full, record=record), order - n, model.delays * log.step)
+
+
+def _leading_back(drift: Field) -> Field:
+    """With no unstable mode outside the data, as the linear fit to states that move together can have."""
+    slope, domain = drift.slope.copy(), drift.features.domain
+    poles, modes = np.linalg.eig(slope[:, domain.states] + 0j)
+    slope[:, domain.states] -= (modes * (2 * poles.real.clip(0)) @ np.linalg.pinv(modes)).real
+    return replace(drift, slope=slope)
 
 
 def _level_in_monomials(model: StateSpace) -> dict[Term, float]:

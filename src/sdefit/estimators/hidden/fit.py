@@ -15,9 +15,9 @@ from sdefit.estimators.hidden.growth import STEPS, linear_models
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.noise import noise_of
 from sdefit.estimators.hidden.objective import Fit, OneStep
-from sdefit.estimators.hidden.one_step import Candidate, best_one_step, by_schwarz, resolved
+from sdefit.estimators.hidden.one_step import Candidate, best_one_step, by_schwarz, resolved, runs_away
 from sdefit.estimators.hidden.rival import Rival, in_a_control
-from sdefit.estimators.hidden.signs import foretells, noting, recent_means
+from sdefit.estimators.hidden.signs import foretells, recent_means
 from sdefit.estimators.paths.parts import load
 from sdefit.estimators.paths.rows import MEMORY, PathRows, variance_inflation
 from sdefit.estimators.paths.survey import Survey
@@ -28,7 +28,6 @@ from sdefit.terms.protocol import Term
 _SEARCH_ROWS, _LAST_ROWS = 5000, 30_000
 _DETERMINISTIC = 0.5  # in standard deviations: the largest error at which free runs may be fitted
 _CLEARLY = 0.15  # the share by which a free-run fit must beat one that may be the true model
-_RUNAWAY = 10.0  # e-foldings over the record, from which a plant must have been held by a controller
 
 
 def fit_hidden(
@@ -49,7 +48,7 @@ def fit_hidden(
     rival = Rival(plain, log, len(unforced) < len(waves))
     if (count is None and rival.is_exact) or not (linear := _orders(log, count, known)):
         return None
-    best = best_one_step(linear, log, unforced)
+    best = best_one_step(linear, log, unforced, modulates=settings.diffusion != "constant")
     free = best_free_run(linear, log, unforced) if domain.varies[domain.controls].any() else None
     is_free = bool(free and _trusts_free_runs(free, best))
     best = free if free and is_free else best
@@ -88,11 +87,10 @@ def _trusts_free_runs(free: Judged, one_step: Candidate) -> bool:
     if error > _DETERMINISTIC or (rival and rival.score < free.score + _CLEARLY * is_white):
         return False
     # In a closed loop a free run learns some of the controller: of an unstable plant's, all of it.
-    growth = np.linalg.eigvals(one_step.fit.filtered.linear.slope.mean(0)).real.max()
     controls = log.controls(0 * one_step.model.delays)[:, read]
     known = np.vstack([np.ones(len(innovations)), recent_means(controls), np.roll(controls, 2, axis=1)])
     answers = error > _DETERMINISTIC / 10 and foretells(recent_means(np.nan_to_num(errors)), controls, known)
-    return not (is_white and (answers or growth * log.durations.sum() > _RUNAWAY))
+    return not (is_white and (answers or runs_away(one_step.fit, log)))
 
 
 def _noted(plain: LearnedSDE, *, is_free: bool) -> LearnedSDE:
@@ -101,7 +99,9 @@ def _noted(plain: LearnedSDE, *, is_free: bool) -> LearnedSDE:
         if is_free
         else "one step"
     )
-    return noting(noting(plain, "likelihood", "extended Kalman filter"), "horizon", horizon)
+    decisions = plain.record.decisions | {"likelihood": "extended Kalman filter", "horizon": horizon}
+    decisions.pop("time", None)  # that was about the plain model's terms
+    return replace(plain, record=replace(plain.record, decisions=decisions))
 
 
 def _orders(log: Log, count: int | None, sensors: Array | None) -> list[Candidate]:

@@ -112,6 +112,8 @@ def nonlinear_models(
         if seed > 1:  # later paths would otherwise repeat the first
             terms = [t for t in terms if not t.kind.is_polynomial or rng.random() < 0.5]
         terms.sort(key=lambda term: KINDS.index(term.kind))
+        if not terms:
+            return
         gains = _gains(objective, fit, terms)
         if gains.max() < least_gain or not (
             start := objective.fit(fit.model.with_term(terms[gains.argmax()]), fit.filtered.means[0])

@@ -17,6 +17,7 @@ from sdefit.estimators.hidden.statespace import StateSpace
 from sdefit.terms.protocol import Term
 
 MOST_TERMS = 12
+RUNAWAY = 10.0  # e-foldings; and the log prior odds against that under a control
 _MOST_GROWN = 3  # hidden states in a nonlinear model, unless more were asked for
 _TURN = 0.35  # radians of the fastest oscillation in one step, for a nonlinear model
 
@@ -50,14 +51,23 @@ def count_parameters(model: StateSpace) -> int:
 
 
 def by_schwarz(objective: OneStep, fit: Fit) -> Candidate:
-    return Candidate(
-        objective,
-        fit,
-        fit.loss + count_parameters(fit.model) * np.log(objective.log.count) / 2,
-    )
+    log = objective.log
+    score = fit.loss + count_parameters(fit.model) * np.log(log.count) / 2
+    # The filter holds an unstable mode in place as a controller would, and only a controller really can.
+    if fit.model.is_linear and runs_away(fit, log):
+        score += RUNAWAY if np.ptp(log.controls(fit.model.delays), axis=1).max(initial=0) > 1e-6 else np.inf
+    return Candidate(objective, fit, score)
 
 
-def best_one_step(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) -> Candidate:
+def runs_away(fit: Fit, log: Log) -> bool:
+    """Whether its mean slope would carry a state far off within one stretch."""
+    growth = np.linalg.eigvals(fit.filtered.linear.slope.mean(0)).real.max()
+    return bool(growth * np.bincount(log.stretches, log.durations).max() > RUNAWAY)
+
+
+def best_one_step(
+    linear: Sequence[Candidate], log: Log, waves: Sequence[Term], *, modulates: bool
+) -> Candidate:
     """The likeliest model by Schwarz's criterion, among the `linear` ones and those that grow from them."""
 
     def grow(start: Candidate) -> Candidate:
@@ -67,7 +77,8 @@ def best_one_step(linear: Sequence[Candidate], log: Log, waves: Sequence[Term]) 
         objective = replace(objective, speeds=speeds_of(fit))
         best = by_schwarz(objective, fit)
         # Each can pass for the other, so the drift and the noise's level take two turns.
-        for models in (partial(nonlinear_models, waves=waves, seed=0, least_gain=0), modulated_models) * 2:
+        terms = partial(nonlinear_models, waves=waves, seed=0, least_gain=0)
+        for models in (terms, modulated_models) * 2 if modulates else (terms,):
             for grown in islice(models(objective, best.fit), MOST_TERMS):
                 if (candidate := by_schwarz(objective, grown)).score > best.score:
                     break
