@@ -38,4 +38,12 @@ def test_import_loads_no_heavy_library():
     code = "import sys, sdefit; print(*sorted({name.split('.')[0] for name in sys.modules}))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "sdefit" in loaded
-    assert not {"matplotlib", "polars", "narwhals", "jinja2", "rich", "distributed", "clarabel"} & set(loaded)
+    heavy = {"matplotlib", "polars", "narwhals", "jinja2", "rich", "distributed", "clarabel", "numba"}
+    assert not heavy & set(loaded)
+
+
+def test_a_fit_to_exact_readings_does_not_load_numba():
+    code = (
+        "import sys, sdefit; sdefit.fit(sdefit.systems.OU.experiment(rng=0)); print('numba' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

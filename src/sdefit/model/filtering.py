@@ -48,6 +48,10 @@ class Pass:
     gains: Array
     innovations: Array
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.means[0].sum() + self.covariances[0].sum()))
+
     def smoothed(self) -> Gaussian:
         """The state at each node, given all the readings of its path."""
         from sdefit.model.recursions import backward
@@ -101,7 +105,7 @@ class Filter:
                 readings.durations, readings.values, linear, self.observation, prior, self.scale, gate
             )
             filtered, states = Filtered(**vars(along), readings=readings), linear.centre.T.copy()
-            if not np.isfinite(filtered.means[0].sum() + filtered.covariances[0].sum()):
+            if not filtered.is_finite:
                 break  # a trial step of a fit can diverge, and its likelihood then rejects it
             # A forecast far from where the model was linearised shows only which way to go.
             reach = 3 * np.maximum(widths, states.std(1))

@@ -71,6 +71,25 @@ def test_second_order_motion_that_is_seen_only_in_position():
     assert np.std(velocity - design @ np.linalg.lstsq(design, velocity)[0]) < 0.3 * velocity.std()
 
 
+def test_noise_that_grows_with_a_hidden_velocity():
+    def drift(t, x, u):
+        return np.column_stack([x[:, 1], -2 * x[:, 0] - 1.5 * x[:, 1]])
+
+    def sigma(t, x, u):
+        return np.column_stack([0 * x[:, 0], np.sqrt(0.2 + x[:, 1] ** 2)])
+
+    times = 0.05 * np.arange(3000)
+    run = Experiment.from_paths(times, fine_paths(drift, sigma, np.zeros((1, 2)), times)[:, :, :1])
+    model = sdefit.fit(run, hidden=1)
+    states = model.smooth(run).mean[0, 100:]
+    speeds = model.drift(0.0, states)[:, 0]
+    unit = (model.drift(0.0, states + np.array([0, 1e-3]))[:, 0] - speeds) / 1e-3
+    noise = unit**2 * model.diffusion(0.0, states)[:, 1, 1]
+    assert np.median(noise / (0.2 + speeds**2)) == pytest.approx(1, abs=0.2)
+    assert np.corrcoef(speeds**2, noise)[0, 1] > 0.8
+    assert not sdefit.fit(run, hidden=1, diffusion="constant").diffusion_field.inputs.any()
+
+
 def test_a_constant_that_differs_between_individuals():
     levels = np.random.default_rng(0).normal(size=(60, 1, 1))
     times, paths = 0.1 * np.arange(80), ou_record(79, 0.1, theta=2, paths=60) + levels

@@ -24,7 +24,7 @@ from sdefit.terms.polynomials import Monomial
 from sdefit.terms.protocol import Term
 from sdefit.terms.ridges import Ridge
 
-TRIAL_STEPS, STEPS = 6, 25
+STEPS, _TRIAL_STEPS = 25, 6  # of Levenberg-Marquardt: in a fit, and to choose among its starts
 _CANDIDATES = 40  # random ridges in one round
 
 
@@ -45,9 +45,9 @@ def linear_models(log: Log, most: int, sensors: Array | None) -> Iterator[tuple[
         objective = OneStep(log, np.ones(order), learns_sensors=sensors is None)
         fits = sorted(filter(None, map(objective.fit, starts)), key=lambda fit: fit.loss)
         nested = [fit for fit in fits[3:] if fit.model is starts[0]]
-        tried = map_blocks(partial(objective.improve, steps=TRIAL_STEPS), [*fits[:3], *nested])
         if not fits:
             return
+        tried = map_blocks(partial(objective.improve, steps=_TRIAL_STEPS), [*fits[:3], *nested])
         best = objective.improve(min(tried, key=lambda fit: fit.loss), STEPS)
         yield objective, best
 
@@ -101,7 +101,7 @@ def nonlinear_models(
     polynomials: bool = True,
     least_gain: float = -np.inf,
 ) -> Iterator[Fit]:
-    """Add the most promising term, fit all the parameters again, and repeat while some term has evidence."""
+    """Add the most promising term, fit all the parameters again, and repeat while one gains `least_gain`."""
     rng = np.random.default_rng(seed)
     while True:
         terms = [

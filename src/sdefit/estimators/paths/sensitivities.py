@@ -112,6 +112,8 @@ class Sensitivities:
         if not len(readings):
             return Sums(products, 0.0, 0, [])
         filtered = filter_with(self.pilot, readings)
+        if not filtered.is_finite:
+            return Sums(products + np.nan, 0.0, 0, [])
         lost = np.isnan(filtered.readings.values) > np.isnan(readings.values)
         glitches = list(zip(readings.times[lost.nonzero()[0]].tolist(), readings.values[lost], strict=True))
         errors, (innovations, variances, densities) = standardised_innovations(filtered), filtered.innovations
