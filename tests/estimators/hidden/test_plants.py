@@ -134,6 +134,19 @@ def test_a_fully_measured_system_gets_no_hidden_state(noise):
     assert (model.n_hidden, *model.delays) == (0, 0)
 
 
+def test_a_tie_in_free_runs_keeps_the_model_of_the_measured_states():
+    """Forcing in time starts the search, and the noise leaves every model's free runs equally wrong."""
+    u = held(0)
+
+    def drift(t, x, u):
+        return 2 * u + np.sin(1.3 * t) - 2 * x
+
+    paths = fine_paths(drift, lambda *_: 0.4, np.zeros((3, 1)), TIMES, lambda t, x: u[int(t / 0.1)])
+    model = sdefit.fit(logged(paths, u, noise=0))
+    assert "in vain" in model.record.decisions["search for hidden states"]
+    assert model.diffusion(0.0, [0.0], 0.0)[0, 0] == pytest.approx(0.16, rel=0.2)
+
+
 def test_seasonal_forcing_is_found_beside_a_hidden_lag():
     def plant(u):
         return response(LAGS, u + 0.5 * np.sin(1.3 * (TIMES + 0.05)))

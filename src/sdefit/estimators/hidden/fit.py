@@ -10,7 +10,7 @@ from sdefit.compute.limits import MAX_HIDDEN
 from sdefit.compute.progress import announce
 from sdefit.data.experiment import Experiment
 from sdefit.estimators.hidden.export import as_sde
-from sdefit.estimators.hidden.free_runs import Judged, as_free_run, best_free_run
+from sdefit.estimators.hidden.free_runs import CLEARLY, Judged, as_free_run, best_free_run
 from sdefit.estimators.hidden.growth import STEPS, linear_models
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.noise import noise_of
@@ -27,7 +27,6 @@ from sdefit.terms.protocol import Term
 
 _SEARCH_ROWS, _LAST_ROWS = 5000, 30_000
 _DETERMINISTIC = 0.5  # in standard deviations: the largest error at which free runs may be fitted
-_CLEARLY = 0.15  # the share by which a free-run fit must beat one that may be the true model
 
 
 def fit_hidden(
@@ -50,9 +49,12 @@ def fit_hidden(
         return None
     best = best_one_step(linear, log, unforced, modulates=settings.diffusion != "constant")
     free = best_free_run(linear, log, unforced) if domain.varies[domain.controls].any() else None
-    is_free = bool(free and _trusts_free_runs(free, best))
-    best = free if free and is_free else best
-    if count is None and not rival.loses_to(best, is_free=is_free):
+    is_free = bool(
+        free and _trusts_free_runs(free, best) and (count is not None or rival.loses_to(free, is_free=True))
+    )
+    if free and is_free:
+        best = free
+    elif count is None and not rival.loses_to(best, is_free=False):
         return None
     announce("fitting all the data")
     objective, fit = _polished(best, whole)
@@ -84,7 +86,7 @@ def _trusts_free_runs(free: Judged, one_step: Candidate) -> bool:
     innovations, variances, _ = one_step.fit.filtered.innovations[:, read, :n]
     errors = (innovations / np.sqrt(variances)).T
     is_white = variance_inflation(errors).max() < MEMORY
-    if error > _DETERMINISTIC or (rival and rival.score < free.score + _CLEARLY * is_white):
+    if error > _DETERMINISTIC or (rival and rival.score < free.score + CLEARLY * is_white):
         return False
     # In a closed loop a free run learns some of the controller: of an unstable plant's, all of it.
     controls = log.controls(0 * one_step.model.delays)[:, read]

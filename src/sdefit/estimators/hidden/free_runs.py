@@ -18,6 +18,7 @@ from sdefit.estimators.hidden.statespace import StateSpace
 from sdefit.estimators.paths.rows import variance_inflation
 from sdefit.terms.protocol import Term
 
+CLEARLY = 0.15  # the share by which a free-run fit must beat one that may be the true model
 _PATIENCE, _PROGRESS = 3, 0.05  # growth ends where this many terms lower the error by less than this share
 _RIVALS = 3  # recipes that are tried on the second fold
 _INFLATION = 5.0  # readings whose errors in a free run usually count as one; at most twice as many do

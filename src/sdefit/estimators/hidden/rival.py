@@ -8,7 +8,7 @@ import numpy as np
 from sdefit.compute.arrays import Array
 from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
-from sdefit.estimators.hidden.free_runs import as_free_run, rms_errors
+from sdefit.estimators.hidden.free_runs import CLEARLY, as_free_run, rms_errors
 from sdefit.estimators.hidden.log import Log
 from sdefit.estimators.hidden.one_step import Candidate
 from sdefit.model.filtering import Filter, Filtered, Gaussian
@@ -44,12 +44,16 @@ class Rival:
         return not self._may_memorise and bool((self._free_run_errors < _EXACT).all())
 
     def loses_to(self, best: Candidate, *, is_free: bool) -> bool:
-        """By held-out errors if `best` was fitted to free runs, else by Schwarz's criterion."""
+        """By held-out errors if `best` was fitted to free runs, else by Schwarz's criterion.
+
+        Where noise drives the runs apart, a wrong model runs free as well as the true one: a tie is no win.
+        """
         if is_free or self._may_memorise:
             if not (run := best if is_free else as_free_run(best)):
                 return True
             own = rms_errors(run.log, run.fit.filtered.means[1], run.log.held_out)
-            return not np.log(self._free_run_errors * _MEMORISED**self._may_memorise / own).mean() < 0
+            margin = -np.log(_MEMORISED) if self._may_memorise else CLEARLY
+            return not np.log(self._free_run_errors / own).mean() < margin
         if best.model.order == self.plain.domain.n_states and not best.model.delays.any():
             return False
         densities = self._along(self._filter, self._log).innovations[2] + np.log(self._filter.scale)

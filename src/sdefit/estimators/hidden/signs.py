@@ -24,7 +24,7 @@ def with_hidden_if_needed(
 ) -> LearnedSDE:
     """The `plain` model of the measured states, unless one with hidden states or delays is better."""
     count = None if settings.hidden == "auto" else settings.hidden
-    if not (reason := "they were asked for" if count else _why_more(paths, plain, settings)):
+    if not (reason := "they were asked for" if count else _why_more(paths, plain, outcome, settings)):
         return noting(plain, _SUBJECT, "not needed, since nothing in the past foretells the innovations")
     if not count and plain.domain.n_states > _MOST_MEASURED:
         return noting(plain, _SUBJECT, f"left out for so many states, though {reason}; hidden= asks for it")
@@ -42,12 +42,12 @@ def with_hidden_if_needed(
     return better or noting(plain, _SUBJECT, f"made in vain, since {reason}")
 
 
-def _why_more(paths: PathRows, model: LearnedSDE, settings: Settings) -> str | None:
+def _why_more(paths: PathRows, model: LearnedSDE, outcome: Outcome, settings: Settings) -> str | None:
     """The right Markov model leaves innovations that nothing in the past foretells."""
-    domain, drift = model.domain, model.drift_field
+    domain = model.domain
     if (
         settings.time_dependent == "auto"
-        and drift.inputs[:, TIME].any()
+        and any(TIME in choice.inputs for choice in outcome.choices if choice.library.is_drift)
         and domain.varies[domain.controls].any()
     ):
         return "time may stand in for a slow answer to the controls"
