@@ -80,13 +80,15 @@ def _trusts_free_runs(free: Judged, one_step: Candidate) -> bool:
 
     If that fit leaves white innovations it may be the true model, and then no other fit is as efficient.
     """
-    error, rival = float(np.exp(np.log(free.errors).mean())), as_free_run(one_step)
-    log, n = one_step.log, len(one_step.model.sensors)
+    error = float(np.exp(np.log(free.errors).mean()))
+    if error > _DETERMINISTIC:
+        return False
+    rival, log, n = as_free_run(one_step), one_step.log, len(one_step.model.sensors)
     read = ~np.isnan(log.values).all(1)
     innovations, variances, _ = one_step.fit.filtered.innovations[:, read, :n]
     errors = (innovations / np.sqrt(variances)).T
     is_white = variance_inflation(errors).max() < MEMORY
-    if error > _DETERMINISTIC or (rival and rival.score < free.score + CLEARLY * is_white):
+    if rival and rival.score < free.score + CLEARLY * is_white:
         return False
     # In a closed loop a free run learns some of the controller: of an unstable plant's, all of it.
     controls = log.controls(0 * one_step.model.delays)[:, read]
