@@ -102,3 +102,9 @@ class Domain:
         y = z - xp.asarray(self.mean[:, None])
         y /= xp.asarray(self.scale[:, None])
         return y
+
+    def affine_design(self, z: Array) -> Array:
+        """The regressors (D, P) of a fit that is affine in states and controls: ones stand in time's row."""
+        design: Array = self.standardise(z)
+        design[TIME] = 1
+        return design

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from sdefit.compute.arrays import Array
-from sdefit.data.domain import TIME, Domain
+from sdefit.data.domain import Domain
 from sdefit.data.experiment import Experiment, Names, check_same_system
 from sdefit.data.survey import survey
 from sdefit.model.filtering import Filter, response_rates
@@ -81,8 +81,7 @@ class Dynamics:
 
         It is the slowest decay of the drift's linear trend, unless noise alone crosses the data sooner.
         """
-        design = self.domain.standardise(self.inputs)
-        design[TIME] = 1
+        design = self.domain.affine_design(self.inputs)
         slopes = np.linalg.lstsq(design.T, self.drift(self.inputs).T, rcond=1e-6)[0]
         states = self.domain.states
         decay = -float(np.linalg.eigvals(slopes[states].T / self.domain.scale[states]).real.max())

@@ -54,8 +54,7 @@ def _why_more(paths: PathRows, model: LearnedSDE, outcome: Outcome, settings: Se
     z, innovations = (part[:, :_STEPS] for part in paths.innovations(model))
     # Inputs are taken as each step begins, since a controller may answer to its noise later in it.
     read = np.flatnonzero(~np.isnan(innovations).all(0))
-    y, innovations = domain.standardise(z)[:, read[:-1] + 1], innovations[:, read[1:]]
-    y[TIME] = 1
+    y, innovations = domain.affine_design(z)[:, read[:-1] + 1], innovations[:, read[1:]]
     past = recent_means(np.vstack([np.nan_to_num(innovations), y[domain.controls]]))
     return (
         "the past foretells the innovations"

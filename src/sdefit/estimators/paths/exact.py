@@ -12,7 +12,6 @@ from scipy.special import log_ndtr
 
 from sdefit.compute.arrays import Array, Device
 from sdefit.compute.parallel import map_blocks, slices
-from sdefit.data.domain import TIME
 from sdefit.data.readings import Readings
 from sdefit.data.steps import Steps, cut_into_steps
 from sdefit.estimators.paths.accumulate import Accumulator
@@ -81,8 +80,7 @@ class ExactRows(PathRows):
         """
         z, innovations = self.innovations(model)
         later = np.flatnonzero(self.in_order.places)
-        affine = model.domain.standardise(z).take(later, axis=1)
-        affine[TIME] = 1
+        affine = model.domain.affine_design(z).take(later, axis=1)
         pairs = np.vstack([innovations.take(later, axis=1), innovations.take(later - 1, axis=1)])
         pairs -= np.linalg.lstsq(affine @ affine.T, affine @ pairs.T, rcond=1e-10)[0].T @ affine
         now, before = np.split(pairs, 2)

@@ -65,8 +65,7 @@ class PathRows(ABC):
         return self._frequencies(model, *self.innovations(model))
 
     def _frequencies(self, model: LearnedSDE, z: Array, innovations: Array) -> list[float]:
-        affine = model.domain.standardise(z)
-        affine[TIME] = 1
+        affine = model.domain.affine_design(z)
         return find_frequencies(z[TIME], np.nan_to_num(innovations), affine, self.typical_step)
 
     def blur(self, model: LearnedSDE) -> Array:
